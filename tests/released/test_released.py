@@ -1,5 +1,6 @@
 """What a release has stored must open in every later one. The archives and recipes here are never edited."""
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -12,18 +13,36 @@ from engine_builder.build import job
 from engine_builder.matrix.cells import expand
 from engine_builder.recipe import read_recipe
 from engine_builder.target import builders
-from tests.released.make import ORDER
+from tests.doubles.machine import Machine
+from tests.released.interface import interface
+from tests.released.keys import all_keys, pretend_rtx
+from tests.released.make import ORDER, REQUEST
 from tests.support.command import run, run_json
+from tests.support.models import write_json
 from tests.support.soundness import assert_whole
 
 HERE = Path(__file__).parent
 
 
+def unpack(name, folder):
+    with tarfile.open(HERE / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
 @pytest.fixture
 def stored(tmp_path):
-    with tarfile.open(HERE / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path / "stored", filter="data")
-    return tmp_path / "stored"
+    return unpack("format-1", tmp_path / "stored")
+
+
+@pytest.fixture
+def swappable(tmp_path):
+    return unpack("format-1-swappable", tmp_path / "swappable")
+
+
+def assert_same_image(then, now):
+    then, now = (np.asarray(Image.open(path), float) for path in (then, now))
+    assert then.std() > 10 and np.mean((then - now) ** 2) < 255**2 / 1e4  # 40 dB
 
 
 def test_a_format_1_cache_is_whole_and_keeps_its_keys(stored, monkeypatch):
@@ -45,11 +64,32 @@ def test_a_format_1_cache_is_whole_and_keeps_its_keys(stored, monkeypatch):
     assert found == {entry["key"] for entry in listed}
 
 
-def test_a_format_1_bundle_gives_the_image_that_it_gave(stored):
-    assert_whole(eb.open_bundle(stored / "bundle"))
-    run("generate", stored / "bundle", *ORDER, "--out", stored / "now.png")
-    then, now = (np.asarray(Image.open(stored / name), float) for name in ("image.png", "now.png"))
-    assert then.std() > 10 and np.mean((then - now) ** 2) < 255**2 / 1e4  # 40 dB
+@pytest.mark.parametrize("way", ["bundle", "cache"])
+@pytest.mark.parametrize("archive", ["stored", "swappable"])
+def test_format_1_gives_the_image_that_it_gave(request, archive, way):
+    folder = request.getfixturevalue(archive)
+    assert_whole(eb.open_bundle(folder / "bundle"))
+    options = ["--control-image", "edges.png"] if archive == "swappable" else []
+    if way == "cache":  # without its section, a bundle is the diffusers folder that the cache was built for
+        index = json.loads((folder / "bundle/model_index.json").read_text())
+        del index["_trt_build"]
+        write_json(folder / "bundle/model_index.json", index)
+        options += [*REQUEST, "--no-build"]
+        options += ["--swappable", "--controlnet", "bundle/controlnet"] if archive == "swappable" else []
+        pretend_rtx(folder)
+    run("generate", "bundle", *ORDER, *options, "--out", "now.png", cwd=folder)
+    assert_same_image(folder / "image.png", folder / "now.png")
+
+
+def test_every_released_key_stands(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "GRAPH_REVISION", 1)
+    monkeypatch.setattr(job, "PLAN_REVISION", 1)
+    with Machine(tmp_path / "machine", tmp_path / "recordings", monkeypatch) as machine:
+        assert all_keys(machine, tmp_path, monkeypatch) == json.loads((HERE / "keys.json").read_text())
+
+
+def test_every_released_name_flag_route_and_field_stands(swappable, tmp_path):
+    assert set((HERE / "interface.txt").read_text().splitlines()) - interface(swappable, tmp_path) == set()
 
 
 def test_recipes_keep_their_meaning():
