@@ -1,11 +1,9 @@
 """Stable Diffusion on TensorRT: build engines once, and find them again. docs/library.md is the guide."""
 
-from engine_builder.api import ensure, explain, find, push
-from engine_builder.build.explanation import Explanation
+from engine_builder.api import Engines, ensure, explain, find, push
 from engine_builder.bundle.read import open_bundle
 from engine_builder.bundle.write import write_bundle
-from engine_builder.engines import Engines
-from engine_builder.errors import (
+from engine_builder.core.errors import (
     BuildError,
     CacheMissError,
     CancelledError,
@@ -17,8 +15,9 @@ from engine_builder.errors import (
     ShapeError,
     UnsupportedSystemError,
 )
-from engine_builder.events import Event
-from engine_builder.models.plan import Engine
+from engine_builder.core.events import Event
+from engine_builder.plans.plan import Engine
+from engine_builder.resolve.explanation import Explanation
 from engine_builder.spec import Spec
 
 __all__ = [

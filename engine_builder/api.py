@@ -1,19 +1,85 @@
-"""The library's functions."""
+"""The library's functions, and the engines that they return."""
 
+import contextlib
 import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from engine_builder.build.explanation import Explanation, explain_jobs
-from engine_builder.build.lookup import lookup
-from engine_builder.build.request import Request, resolve
 from engine_builder.cache.store import Store
-from engine_builder.checkpoints.source import open_checkpoint
-from engine_builder.engines import Engines
-from engine_builder.errors import CacheMissError
-from engine_builder.events import Flag, Listener, Reporter
-from engine_builder.models.plan import Engine
-from engine_builder.spec import Spec
+from engine_builder.core.errors import CacheMissError, DamagedEngineError, needing_packages
+from engine_builder.core.events import Flag, Listener, Reporter
+from engine_builder.core.files import sha256_of
+from engine_builder.families.family import Checkpoint
+from engine_builder.model import open_model
+from engine_builder.plans.plan import Engine
+from engine_builder.resolve.explanation import Explanation, explain_jobs
+from engine_builder.resolve.jobs import Resolved, lookup, resolve
+from engine_builder.spec import RUNTIMES, Spec, check_choice, check_number, command_for
+
+if TYPE_CHECKING:
+    from engine_builder.pipelines.loaded import Loaded
+
 
 Folder = str | os.PathLike[str] | None
+
+
+class Engines(Mapping[str, Engine]):
+    """Engines by part. Get one from ``ensure``, ``find`` or ``open_bundle``."""
+
+    def __init__(self, parts: Mapping[str, Engine], spec: Spec, checkpoint: Checkpoint, store: Store) -> None:
+        self._parts = dict(parts)
+        self._checkpoint = checkpoint
+        self._store = store
+        self.spec = spec
+
+    def __getitem__(self, part: str) -> Engine:
+        return self._parts[part]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __repr__(self) -> str:
+        return f"Engines({self._parts!r})"
+
+    @needing_packages()
+    def load(
+        self, runtime: str = "tensorrt", device: int | None = None, *, on_event: Listener | None = None
+    ) -> "Loaded":
+        """Check the files and that the plans fit this machine, then load them. ``device`` defaults to the spec's."""
+        from engine_builder.pipelines.loaded import Loaded
+        from engine_builder.runtime.runtimes import OnnxRuntime, Runtime, TensorRtRuntime
+
+        check_choice(runtime, "--runtime", RUNTIMES)
+        index = self.spec.device if device is None else device
+        report = Reporter(on_event)
+        check_number(index, "--device", 0, 1023)
+        chosen: Runtime = (
+            OnnxRuntime()
+            if runtime == "onnx"
+            else TensorRtRuntime(self.values(), index, self.spec.any_driver, self._store)
+        )
+        checkpoint = self._with_weights(runtime, report)
+        try:
+            return Loaded(self, self.spec, checkpoint, chosen, self._store.memo, report)
+        except DamagedEngineError as error:
+            raise DamagedEngineError(f"{error} {self._mend()}") from error
+
+    def _with_weights(self, runtime: str, report: Reporter) -> Checkpoint:
+        if self.spec.swappable:
+            return open_model(self.spec, self._store.memo, with_weights=True, download=True, report=report)
+        return self._checkpoint
+
+    def _mend(self) -> str:
+        """Take damaged files out of the cache, so that the next lookup is a miss."""
+        for engine in self.values():
+            for path, sha256 in engine.files():
+                with contextlib.suppress(OSError):
+                    if sha256_of(path) != sha256:
+                        path.unlink()
+        return f"Build it again: {command_for(self.spec)}"
 
 
 def ensure(
@@ -29,14 +95,15 @@ def ensure(
     With ``build=False`` a miss raises ``CacheMissError``.
     ``on_event`` is called on the calling thread. Setting ``cancel`` stops the work and raises ``CancelledError``.
     """
-    store, report = Store(cache_dir), Reporter(on_event, cancel)
-    request = resolve(spec, store.memo, download=build or bool(spec.remote), report=report)
-    found = _lookup_all(store, request)
-    if len(found) < len(request.jobs):
-        from engine_builder.build.fill import fill
+    store = Store(cache_dir)
+    report = Reporter(on_event, cancel)
+    resolved = resolve(spec, store.memo, download=build or bool(spec.remote), report=report)
+    found = _lookup_all(store, resolved)
+    if len(found) < len(resolved.jobs):
+        from engine_builder.resolve.ensure import ensure_jobs
 
-        found = fill(store, request, found, build, report)
-    return _hand_over(store, request, found)
+        found = ensure_jobs(store, spec, resolved.jobs.values(), build, report)
+    return _hand_over(store, resolved, found)
 
 
 def push(
@@ -48,9 +115,11 @@ def push(
     on_event: Listener | None = None,
 ) -> dict[str, bool]:
     """Send the spec's cached engines to its remote. By part, returns whether anything had to be sent."""
-    from engine_builder.build.push import Pusher
+    from engine_builder.resolve.remotes import Pusher
 
-    store, report, pusher = Store(cache_dir), Reporter(on_event), Pusher(spec, sign_key, force)
+    store = Store(cache_dir)
+    report = Reporter(on_event)
+    pusher = Pusher(spec, sign_key, force)
     return pusher.push_plans(store, resolve(spec, store.memo, download=False, report=report).jobs.values(), report)
 
 
@@ -58,13 +127,13 @@ def find(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None = No
     """Cached engines for the spec, or None. Never builds, and never uses the network."""
     store = Store(cache_dir)
     try:
-        request = resolve(spec, store.memo, download=False, report=Reporter(on_event))
+        resolved = resolve(spec, store.memo, download=False, report=Reporter(on_event))
     except CacheMissError:
         return None
-    found = _lookup_all(store, request)
+    found = _lookup_all(store, resolved)
     if store.root.is_dir():
         store.memo.save()  # a build often follows a miss, and should not read the weights again
-    return _hand_over(store, request, found) if len(found) == len(request.jobs) else None
+    return _hand_over(store, resolved, found) if len(found) == len(resolved.jobs) else None
 
 
 def explain(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None = None) -> dict[str, Explanation]:
@@ -72,21 +141,22 @@ def explain(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None =
 
     The configs of a Hub id are fetched if they are not on this machine. Weights are not.
     """
-    store, report = Store(cache_dir), Reporter(on_event)
+    store = Store(cache_dir)
+    report = Reporter(on_event)
     try:
-        request = resolve(spec, store.memo, download=False, report=report)
+        resolved = resolve(spec, store.memo, download=False, report=report)
     except CacheMissError:
-        open_checkpoint(spec, store.memo, with_weights=False, download=True, report=report)
-        request = resolve(spec, store.memo, download=False, report=report)
-    return explain_jobs(store, request.jobs.values())
+        open_model(spec, store.memo, with_weights=False, download=True, report=report)
+        resolved = resolve(spec, store.memo, download=False, report=report)
+    return explain_jobs(store, resolved.jobs.values())
 
 
-def _lookup_all(store: Store, request: Request) -> dict[str, Engine]:
-    return {part: engine for part, job in request.jobs.items() if (engine := lookup(store, job))}
+def _lookup_all(store: Store, resolved: Resolved) -> dict[str, Engine]:
+    return {part: engine for part, job in resolved.jobs.items() if (engine := lookup(store, job))}
 
 
-def _hand_over(store: Store, request: Request, found: dict[str, Engine]) -> Engines:
+def _hand_over(store: Store, resolved: Resolved, found: dict[str, Engine]) -> Engines:
     store.memo.save()
     for engine in found.values():
         store.record_use(engine.key)
-    return Engines({part: found[part] for part in request.jobs}, request.spec, request.checkpoint, store)
+    return Engines({part: found[part] for part in resolved.jobs}, resolved.spec, resolved.checkpoint, store)

@@ -1,32 +1,94 @@
-"""What a user asks for. A ``Spec`` that exists is well formed, though its files have not been looked at."""
+"""What a user asks for, as people type it. A ``Spec`` that exists is well formed, though no file has been looked at."""
 
+import dataclasses
+import itertools
 import math
 import os
 import re
-from collections.abc import Collection, Sequence
+import shlex
+import subprocess
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
-from engine_builder.errors import InputError
-from engine_builder.sizes import SizeLike, SizeRange, make_range, parse_range
+from engine_builder.core.errors import InputError
+from engine_builder.core.files import absolute
+from engine_builder.families.family import Lora, Model
+from engine_builder.families.registry import PARTS
+from engine_builder.networks.network import CHUNK, MOST_TOKENS
 
+LARGEST_SIDE = 2048
+MOST_RANGES = 4
 LARGEST_BATCH = 64
-MOST_TOKENS = 1232
-MOST_RANGES, MOST_LORAS, MOST_CONTROLNETS, MOST_PLUGINS = 4, 32, 4, 16
 PREDICTION_TYPES = ("epsilon", "v_prediction")
-PARTS = ("text_encoder", "text_encoder_2", "unet", "vae_decoder", "vae_encoder", "controlnet")
 PRECISIONS = ("fp16", "bf16", "fp32")
 RUNTIMES = ("tensorrt", "onnx")
 BACKENDS = ("auto", "tensorrt", "rtx")
 RTX_GPUS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 
 
-class Lora(NamedTuple):
-    path: str
-    strength: float = 1.0
+class Size(NamedTuple):
+    width: int
+    height: int
 
     def __str__(self) -> str:
-        return f"{self.path}:{self.strength}"
+        return str(self.width) if self.width == self.height else f"{self.width}x{self.height}"
+
+
+SizeLike = int | str | Sequence[int]
+
+
+def parse_size(value: SizeLike, option: str) -> Size:
+    """Read 512, "512", "768x512" or (768, 512)."""
+    text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[xX\u00d7]\s*([0-9]{1,9})\s*)?", text)
+    if not match:
+        raise InputError(f"{option} {value!r} is not a size. Give pixels, as 512 or 768x512 (width x height).")
+    size = Size(int(match[1]), int(match[2] or match[1]))
+    for side in size:
+        if not 8 <= side <= LARGEST_SIDE:
+            raise InputError(f"{option} {size}: each side must be from 8 to {LARGEST_SIDE} pixels.")
+        if side % 8:
+            raise InputError(
+                f"{option} {size}: {side} is not a multiple of 8. Use {side // 8 * 8} or {side // 8 * 8 + 8}."
+            )
+    return size
+
+
+class SizeRange(NamedTuple):
+    """What is left at None comes from the model's family."""
+
+    min: Size | None
+    opt: Size | None
+    max: Size | None
+
+    def __str__(self) -> str:
+        return ":".join(str(size or "") for size in self)
+
+
+def make_range(values: Sequence[SizeLike | None], options: Sequence[str]) -> SizeRange:
+    sizes = [
+        None if value is None else parse_size(value, option) for value, option in zip(values, options, strict=True)
+    ]
+    given = [(option, size) for option, size in zip(options, sizes, strict=True) if size]
+    for (lower, small), (upper, large) in itertools.pairwise(given):
+        if small.width > large.width or small.height > large.height:
+            raise InputError(f"{lower} {small} is above {upper} {large}. Sizes must rise from min to opt to max.")
+    return SizeRange(*sizes)
+
+
+def parse_range(value: Any) -> SizeRange:
+    """Read "512" (one size), "512:768" (min and max), "512:640:768", three sizes, or a table of min, opt and max."""
+    if isinstance(value, Mapping) and value and value.keys() <= set(SizeRange._fields):
+        values = [value.get(which) for which in SizeRange._fields]
+    elif isinstance(value, tuple | list):
+        values = list(value)
+    else:
+        values = [piece or None for piece in str(value).replace("..", ":").split(":")]
+    values = {1: [*values, *values, *values], 2: [*values[:1], None, *values[1:]]}.get(len(values), values)
+    if len(values) != 3 or not any(values):
+        raise InputError(f"--range {value!r} is not MIN:OPT:MAX, as in 512:640:768.")
+    return make_range(values, ("--range min", "--range opt", "--range max"))
 
 
 def parse_lora(value: Any) -> Lora:
@@ -48,54 +110,68 @@ def parse_lora(value: Any) -> Lora:
     return Lora(_path(path, "--lora"), number)
 
 
+def _option(default: Any, *, flag: str = "", most: int = 0, path: bool = False, code: bool = False) -> Any:
+    """Declares, once, all that the front ends need to know about a field.
+
+    ``flag`` is its name on the command line, where that differs. ``most`` is how often it may be repeated.
+    ``path`` means that it names files. ``code`` means that it decides what code runs, so no client may set it.
+    """
+    return field(default=default, metadata={"flag": flag, "most": most, "path": path, "code": code})
+
+
 @dataclass(frozen=True)
 class Spec:
     """A model and the shapes that its engines must serve. docs/library.md describes each field."""
 
-    model: str | os.PathLike[str]
+    model: str | os.PathLike[str] = field(metadata={"path": True})
     _: KW_ONLY
-    min_size: SizeLike | None = None
-    max_size: SizeLike | None = None
-    opt_size: SizeLike | None = None
-    ranges: Sequence[Any] = ()
+    min_size: SizeLike | None = _option(None, flag="min")
+    max_size: SizeLike | None = _option(None, flag="max")
+    opt_size: SizeLike | None = _option(None, flag="opt")
+    ranges: Sequence[Any] = _option((), flag="range", most=MOST_RANGES)
     batch: int = 1
-    tokens: int = 77
+    tokens: int = CHUNK
     static: bool = False
     exact: bool = False
     precision: str | None = None
     swappable: bool = False
     parts: str | Sequence[str] = ()
     revision: str | None = None
-    vae: str | os.PathLike[str] | None = None
-    loras: Sequence[Any] = ()
-    controlnets: Sequence[str | os.PathLike[str]] = ()
-    plugins: Sequence[str | os.PathLike[str]] = ()
+    vae: str | os.PathLike[str] | None = _option(None, path=True)
+    loras: Sequence[Any] = _option((), flag="lora", most=32, path=True)
+    controlnets: Sequence[str | os.PathLike[str]] = _option((), flag="controlnet", most=4, path=True)
+    plugins: Sequence[str | os.PathLike[str]] = _option((), flag="plugin", most=16, path=True, code=True)
     prediction_type: str | None = None
-    tokenizer: str | os.PathLike[str] | None = None
+    tokenizer: str | os.PathLike[str] | None = _option(None, path=True)
     backend: str = "auto"
     gpu: str | Sequence[str] = ()
     device: int = 0
     any_driver: bool = False
     optimization_level: int = 3
-    remote: str | os.PathLike[str] | None = field(default=None, repr=False)
-    trust: Sequence[str | os.PathLike[str]] = ()
-    allow_unsigned: bool = False
+    remote: str | os.PathLike[str] | None = field(default=None, repr=False, metadata={"path": True, "code": True})
+    trust: Sequence[str | os.PathLike[str]] = _option((), most=64, path=True, code=True)
+    allow_unsigned: bool = _option(False, code=True)
 
     def __post_init__(self) -> None:
-        self._set("model", _path(self.model, "MODEL"))
+        for name in MOST:
+            self._set(name, _several(getattr(self, name), f"--{FLAGS[name]}", MOST[name]))
+        self._check_paths()
         self._set("parts", _choices(self.parts, "--parts", PARTS))
         self._set("gpu", _choices(self.gpu, "--gpu", RTX_GPUS))
         self._check_sizes()
-        self._check_additions()
         check_number(self.batch, "--batch", 1, LARGEST_BATCH)
-        check_number(self.tokens, "--tokens", 77, MOST_TOKENS)
+        check_number(self.tokens, "--tokens", CHUNK, MOST_TOKENS)
         check_number(self.device, "--device", 0, 1023)
         check_number(self.optimization_level, "--optimization-level", 0, 5)
-        if self.tokens % 77:
-            raise InputError(f"--tokens {self.tokens} is not a multiple of 77. Use {-(-self.tokens // 77) * 77}.")
+        if self.tokens % CHUNK:
+            raise InputError(
+                f"--tokens {self.tokens} is not a multiple of {CHUNK}. Use {-(-self.tokens // CHUNK) * CHUNK}."
+            )
         check_choice(self.backend, "--backend", BACKENDS)
         if self.precision is not None:
             check_choice(self.precision, "--precision", PRECISIONS)
+        if self.prediction_type is not None:
+            check_choice(self.prediction_type, "--prediction-type", PREDICTION_TYPES)
         for flag in ("static", "exact", "swappable", "any_driver", "allow_unsigned"):
             if not isinstance(getattr(self, flag), bool):
                 raise InputError(f"{flag} must be true or false, not {getattr(self, flag)!r}.")
@@ -120,37 +196,78 @@ class Spec:
         single = make_range((self.min_size, self.opt_size, self.max_size), ("--min", "--opt", "--max"))
         for which, size in single._asdict().items():
             self._set(f"{which}_size", size)
-        self._set("ranges", tuple(map(parse_range, _several(self.ranges, "--range", MOST_RANGES))))
+        self._set("ranges", tuple(map(parse_range, self.ranges)))
         if self.ranges and any(single):
             raise InputError("Give sizes with --range, or with --min, --opt and --max, but not both.")
         if self.static and any(len(set(sizes) - {None}) > 1 for sizes in self.size_ranges):
             raise InputError("--static builds one size. Give it with --opt, and leave out --min and --max.")
 
-    def _check_additions(self) -> None:
-        self._set("loras", tuple(map(parse_lora, _several(self.loras, "--lora", MOST_LORAS))))
-        for name, most in (("controlnets", MOST_CONTROLNETS), ("plugins", MOST_PLUGINS)):
-            self._set(
-                name,
-                tuple(_path(path, f"--{name[:-1]}") for path in _several(getattr(self, name), f"--{name[:-1]}", most)),
-            )
-        for name in ("vae", "tokenizer", "remote"):
-            if getattr(self, name) is not None:
-                self._set(name, _path(getattr(self, name), f"--{name}"))
-        self._set("trust", tuple(_path(key, "--trust") for key in _several(self.trust, "--trust", 64)))
-        if self.prediction_type is not None:
-            check_choice(self.prediction_type, "--prediction-type", PREDICTION_TYPES)
+    def _check_paths(self) -> None:
+        for name in PATHS:
+            value = getattr(self, name)
+            option = "MODEL" if name == "model" else f"--{FLAGS[name]}"
+            if name in MOST:
+                self._set(name, tuple(parse_lora(item) if name == "loras" else _path(item, option) for item in value))
+            elif value is not None or name == "model":
+                self._set(name, _path(value, option))
+
+    @property
+    def identity(self) -> Model:
+        """Which model this is, apart from how it is built."""
+        return Model(**{name: getattr(self, name) for name in Model.__struct_fields__})
+
+
+FLAGS = {each.name: each.metadata.get("flag") or each.name.replace("_", "-") for each in dataclasses.fields(Spec)}
+MOST = {each.name: each.metadata["most"] for each in dataclasses.fields(Spec) if each.metadata.get("most")}
+PATHS = tuple(each.name for each in dataclasses.fields(Spec) if each.metadata.get("path"))
+CODE = tuple(each.name for each in dataclasses.fields(Spec) if each.metadata.get("code"))
+
+
+def map_paths(spec: Spec, change: Callable[[str, str], str]) -> Spec:
+    """With ``change(field, path)`` in the place of everything that may name a file."""
+
+    def changed(name: str, value: Any) -> Any:
+        if isinstance(value, Lora):
+            return value._replace(path=change(name, value.path))
+        if isinstance(value, tuple):
+            return [changed(name, item) for item in value]
+        return value and change(name, value)
+
+    return dataclasses.replace(spec, **{name: changed(name, getattr(spec, name)) for name in PATHS})
+
+
+def is_address(text: str) -> bool:
+    """A URL or a public key, which some fields take in place of a path."""
+    return "://" in text or text.strip().startswith("ed25519:")
+
+
+def without_folders(spec: Spec) -> Spec:
+    """For what leaves this machine: each file is known by its name alone."""
+    return map_paths(spec, lambda name, path: absolute(path).name or path)
+
+
+def command_for(spec: Spec) -> str:
+    """The command that builds it, for error messages."""
+    words = ["trt-build", str(spec.model)]
+    for each in dataclasses.fields(spec)[1:]:
+        value = getattr(spec, each.name)
+        flag = f"--{FLAGS[each.name]}"
+        if value == each.default or each.name in ("remote", "trust", "allow_unsigned"):  # a URL may hold a secret
+            continue
+        if value is True:
+            words.append(flag)
+        elif each.name in MOST:
+            words += [word for item in value for word in (flag, str(item))]
+        else:
+            words += [flag, ",".join(value) if type(value) is tuple else str(value)]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def _several(value: object, option: str, most: int) -> Sequence[Any]:
     items = value if isinstance(value, tuple | list) else () if value is None else (value,)
     if len(items) > most:
         raise InputError(f"{option} may be given {most} times at most.")
-    return items
-
-
-def kind_of_part(part: str) -> str:
-    """Further ControlNets are the parts controlnet_2, controlnet_3 and so on."""
-    return "controlnet" if part.startswith("controlnet") else part
+    return tuple(items)
 
 
 def check_number(value: object, option: str, least: int, most: int) -> None:

@@ -28,6 +28,18 @@ from tests.support.exports import exporting_here  # noqa: E402
 from tests.support.hub import Hub, serving  # noqa: E402
 
 
+def copy_graphs(source, store, shared):
+    for manifest in source.manifests():
+        if manifest.key.kind == "graph":
+            for path in (source.blobs / manifest.blobs["graph"].name, source.manifest(manifest.key)):
+                copy = store.root / path.relative_to(source.root)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with filelock.FileLock(shared / "seed.lock"):
+                    if not copy.exists():
+                        shutil.copy(path, copy)
+    return store
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     """A folder that all xdist workers see."""
@@ -61,6 +73,9 @@ def model_copy(model, tmp_path):
 def built(shared, model):
     """Builds into a cache that all tests share and none damages."""
 
+    if exported := os.environ.get("TEST_GRAPHS"):  # the oldest packages that are supported cannot export
+        copy_graphs(Store(exported), Store(shared / "cache"), shared)
+
     def build(source=model, **options):
         spec = eb.Spec(source, **{"min_size": 8, "max_size": 1024, "batch": 2, "gpu": "sm89", **options})
         with exporting_here() if options or source != model else contextlib.nullcontext():
@@ -86,16 +101,7 @@ def isolated(tmp_path, monkeypatch):
 def seed_graphs(built, shared):
     def seed(folder):
         built()
-        source, store = Store(shared / "cache"), Store(folder)
-        for manifest in source.manifests():
-            if manifest.key.kind == "graph":
-                for path in (source.blobs / manifest.blobs["graph"].name, source.manifest(manifest.key)):
-                    copy = store.root / path.relative_to(source.root)
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    with filelock.FileLock(shared / "seed.lock"):
-                        if not copy.exists():
-                            shutil.copy(path, copy)
-        return store
+        return copy_graphs(Store(shared / "cache"), Store(folder), shared)
 
     return seed
 

@@ -6,7 +6,6 @@ import pytest
 
 from engine_builder import Spec
 from engine_builder.cli.main import commands
-from engine_builder.target import choose
 from tests.support.models import lora_pairs, write_kohya
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +24,7 @@ def test_the_guide_for_ui_authors_runs(built, shared, model, make_model, tmp_pat
     write_kohya(tmp_path / "loras/film.safetensors", lora_pairs("tiny", 0))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRT_BUILD_CACHE", str(shared / "cache"))
-    monkeypatch.setattr(choose, "PORTABLE", ("sm89",))  # the shared plans are for this one
+    monkeypatch.setattr("engine_builder.target.machine.PORTABLE", ("sm89",))  # the shared plans are for this one
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     names = {}
     exec("\n".join(blocks(ROOT / "docs/ui-guide.md", "python")), names)

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import engine_builder as eb
-from engine_builder.recipe import read_recipe
+from engine_builder.cli.recipe import read_recipe
 
 
 @pytest.mark.parametrize("typed", ["768x512", "768X512", " 768 x 512 ", "768\u00d7512", (768, 512), [768, 512]])

@@ -7,23 +7,17 @@ from matplotlib.figure import Figure
 
 from engine_builder.bench.records import Record
 
-_PANELS = (
-    ("end_to_end", "images_per_second", "Images a second, end to end"),
-    ("unet", "steps_per_second", "UNet steps a second"),
-)
+_PANELS = (("images_per_second", "Images a second, end to end"), ("steps_per_second", "Denoising steps a second"))
 
 
 def draw(records: Sequence[Record], path: Path) -> None:
     variants = list(dict.fromkeys(record.variant for record in records))
     cases = list(dict.fromkeys((record.size, record.batch) for record in records if record.size))
-    figure, width = Figure(figsize=(max(7, 2 + 1.3 * len(cases)), 7), layout="constrained"), 0.8 / len(variants)
-    for axes, (stage, metric, title) in zip(figure.subplots(2), _PANELS, strict=True):
+    figure = Figure(figsize=(max(7, 2 + 1.3 * len(cases)), 7), layout="constrained")
+    width = 0.8 / len(variants)
+    for axes, (metric, title) in zip(figure.subplots(2), _PANELS, strict=True):
         for index, variant in enumerate(variants):
-            shown = [
-                record
-                for record in records
-                if (record.variant, record.stage, record.metric) == (variant, stage, metric)
-            ]
+            shown = [record for record in records if (record.variant, record.metric) == (variant, metric)]
             places = [cases.index((record.size, record.batch)) - 0.4 + width * (index + 0.5) for record in shown]
             axes.bar_label(
                 axes.bar(places, [record.value for record in shown], width, label=variant), fmt="%.3g", fontsize=8

@@ -1,11 +1,14 @@
 """Each part against the torch original in fp32."""
 
+import math
 from collections.abc import Iterator
 
 import msgspec
+from polygraphy.comparator import IterationResult, SnrCompareFunc
+from polygraphy.logger import G_LOGGER
 
-from engine_builder.models.tensors import corner
-from engine_builder.runtime.loaded import Loaded
+from engine_builder.networks.network import corner
+from engine_builder.pipelines.loaded import Loaded
 from engine_builder.runtime.reference import example_inputs, outputs_of, torch_part
 
 _LIMITS = {
@@ -29,18 +32,20 @@ def compare(loaded: Loaded) -> Iterator[Comparison]:
     """On seeded inputs, at the shape that each plan is tuned for."""
     for name, part in loaded.items():
         engine = part.engine
-        inputs = example_inputs(engine.inputs, corner(engine.profiles[0], "opt"), loaded.device)
+        inputs = example_inputs(engine.network, engine.precision, corner(engine.profiles[0], "opt"), loaded.device)
         expected = outputs_of(
             torch_part(engine.network, loaded.checkpoint.weights[name], "fp32", loaded.device)(**inputs)
         )
         limit = _LIMITS[loaded.runtime][engine.precision]
-        for tensor, ours, theirs in zip(engine.outputs, outputs_of(part(**inputs)), expected, strict=True):
-            error = (ours.double() - theirs).norm() / theirs.double().norm().clamp(min=1e-30)
+        names = [tensor.name for tensor in engine.outputs]
+        theirs, ours = (
+            IterationResult({name: value.double().cpu() for name, value in zip(names, side, strict=True)})
+            for side in (expected, outputs_of(part(**inputs)))
+        )
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+            results = SnrCompareFunc(-20 * math.log10(limit))(theirs, ours)
+        for output, result in results.items():
+            error = 10 ** (-result.snr / 20)  # signal over noise, in decibels, is the relative error upside down
             yield Comparison(
-                name,
-                tensor.name,
-                engine.precision,
-                float(error) if error.isfinite() else None,
-                limit,
-                bool(error < limit),
+                name, output, engine.precision, error if math.isfinite(error) else None, limit, bool(result)
             )

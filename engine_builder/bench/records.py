@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from engine_builder.errors import InputError
+from engine_builder.core.errors import InputError
 
 ENGINES = ("baked", "swappable")
 LARGEST_FILE = 50_000_000

@@ -1,6 +1,7 @@
 """Measure engines and PyTorch one after another, in one run."""
 
 import dataclasses
+import functools
 import gc
 import importlib.metadata
 import os
@@ -11,14 +12,14 @@ from typing import Any
 
 import torch
 
+from engine_builder.api import Engines
 from engine_builder.bench.measure import Method, measure
 from engine_builder.bench.records import Record
-from engine_builder.checkpoints.source import open_checkpoint
-from engine_builder.engines import Engines
-from engine_builder.errors import InputError
-from engine_builder.events import Reporter
-from engine_builder.generation.generate import Studio
-from engine_builder.identity import forget
+from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
+from engine_builder.core.files import forget
+from engine_builder.generation.generator import ImageGenerator
+from engine_builder.model import open_model
 from engine_builder.runtime.reference import torch_part
 from engine_builder.target.fit import gpu_to_run_on
 
@@ -45,54 +46,43 @@ def run_suite(
 ) -> Iterator[Record]:
     for variant, engines in variants.items():
         precisions = {part: engine.precision for part, engine in engines.items()}
-        idle, started = _idle_memory(method), time.perf_counter()
+        idle = _idle_memory(method)
+        started = time.perf_counter()
         with engines.load(method.labels["runtime"]) as loaded:
             yield _load_time(variant, started, method)
-            studio = Studio.of(loaded)
-            yield from measure(variant, studio, precisions, method, idle, report)
+            generator = ImageGenerator.of(loaded)
+            yield from measure(variant, generator, precisions, method, idle, report)
     if method.gpu is None:
         precisions = {}  # torch is far slower on a CPU in fp16, and ONNX Runtime computes in fp32 there too
     for variant in baselines:
         try:
-            yield from _measure_torch(variant, engines, studio, precisions, method, report)
+            yield from _measure_torch(variant, engines, generator, precisions, method, report)
         except (torch._dynamo.exc.TorchDynamoException, torch.OutOfMemoryError, InputError) as error:
             report("warning", variant, message=f"PyTorch could not be measured: {str(error).strip().splitlines()[0]}")
 
 
 def _measure_torch(
-    variant: str, engines: Engines, like: Studio, precisions: dict[str, str], method: Method, report: Reporter
+    variant: str, engines: Engines, like: ImageGenerator, precisions: dict[str, str], method: Method, report: Reporter
 ) -> Iterator[Record]:
-    checkpoint = open_checkpoint(
+    checkpoint = open_model(
         dataclasses.replace(engines.spec, parts=()), forget, with_weights=True, download=True, report=report
     )
-    idle, started = _idle_memory(method), time.perf_counter()
-    parts = {
-        part: torch_part(
-            network,
-            checkpoint.weights[part],
-            precisions.get(part, "fp32"),
-            like.host.device,
-            compiled=variant == "compile",
-        )
+    idle = _idle_memory(method)
+    started = time.perf_counter()
+    load = functools.partial(torch_part, device=like.parts.device, compiled=variant == "compile")
+    calls = {
+        part: load(network, checkpoint.weights[part], precisions.get(part, "fp32"))
         for part, network in checkpoint.networks.items()
     }
     yield _load_time(variant, started, method)
-    host = dataclasses.replace(like.host, call=lambda part, tensors: parts[part](**tensors))
-    with torch._dynamo.config.patch(
-        recompile_limit=256
-    ):  # past its limit, torch.compile falls back to eager in silence
-        yield from measure(variant, dataclasses.replace(like, host=host), precisions, method, idle, report)
+    parts = dataclasses.replace(like.parts, call=lambda part, tensors: calls[part](**tensors))
+    with torch._dynamo.config.patch(cache_size_limit=256):  # past it, torch.compile falls back to eager in silence
+        yield from measure(variant, dataclasses.replace(like, parts=parts), precisions, method, idle, report)
 
 
 def _load_time(variant: str, started: float, method: Method) -> Record:
-    return Record(
-        variant=variant,
-        stage="load",
-        metric="load_time",
-        unit="s",
-        value=time.perf_counter() - started,
-        **method.labels,
-    )
+    seconds = time.perf_counter() - started
+    return Record(variant=variant, stage="load", metric="load_time", unit="s", value=seconds, **method.labels)
 
 
 def _idle_memory(method: Method) -> int:

@@ -8,25 +8,26 @@ from typing import Any
 
 import msgspec
 
-from engine_builder.bundle.index import Index, read_index
+from engine_builder.api import Engines
+from engine_builder.bundle.index import BundleIndex, read_bundle_index
 from engine_builder.cache.store import Store
-from engine_builder.checkpoints.checkpoint import Checkpoint
 from engine_builder.checkpoints.folder import read_architecture
-from engine_builder.checkpoints.source import open_checkpoint
-from engine_builder.engines import Engines
-from engine_builder.errors import DamagedEngineError, InputError
-from engine_builder.events import Reporter
-from engine_builder.identity import absolute, sha256_of
-from engine_builder.models.plan import Engine
-from engine_builder.spec import Spec, kind_of_part
+from engine_builder.core.errors import DamagedEngineError, InputError
+from engine_builder.core.events import Reporter
+from engine_builder.core.files import absolute, sha256_of
+from engine_builder.families.family import Checkpoint
+from engine_builder.model import open_model
+from engine_builder.plans.plan import Engine, engine_at
+from engine_builder.spec import Spec
 
 _AGAIN = "Copy or make the bundle again."
 
 
 class Bundle(Engines):
-    def __init__(self, folder: Path, index: Index, spec: Spec, checkpoint: Checkpoint, store: Store) -> None:
+    def __init__(self, folder: Path, index: BundleIndex, spec: Spec, checkpoint: Checkpoint, store: Store) -> None:
         super().__init__({name: _engine(folder, index, name) for name in index.parts}, spec, checkpoint, store)
-        self._folder, self._index = folder, index
+        self._folder = folder
+        self._index = index
 
     def _with_weights(self, runtime: str, report: Reporter) -> Checkpoint:
         if not (self.spec.swappable or runtime == "onnx"):
@@ -39,7 +40,7 @@ class Bundle(Engines):
             )
             raise InputError(f"{self._folder} holds plans and no weights. {need}")
         _check_digests(self._folder, self._index, [name for name in self._index.files if name.endswith(".safetensors")])
-        return open_checkpoint(self.spec, self._store.memo, with_weights=True, download=True, report=report)
+        return open_model(self.spec, self._store.memo, with_weights=True, download=True, report=report)
 
     def _mend(self) -> str:
         return _AGAIN
@@ -59,7 +60,7 @@ def open_bundle(
     The cache is used only to keep TensorRT-RTX's kernels, and need not exist.
     """
     folder = absolute(path)
-    index = read_index(folder)
+    index = read_bundle_index(folder)
     for name, file in index.files.items():
         if not (folder / name).resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{folder / name} is a link that points outside the bundle. Copy the file itself in.")
@@ -74,14 +75,14 @@ def open_bundle(
         )
     checkpoint = read_architecture(folder, str(path))
     networks = checkpoint.networks | {name: plan.network for name, plan in plans.items()}
-    controlnets = [folder / name for name in plans if kind_of_part(name) == "controlnet"]
+    controlnets = [folder / name for name, plan in plans.items() if plan.network.KIND]
     spec = Spec(folder, swappable=swappable, controlnets=controlnets, loras=loras, device=device, any_driver=any_driver)
     if model:
         spec = dataclasses.replace(spec, model=model, tokenizer=folder)
     return Bundle(folder, index, spec, msgspec.structs.replace(checkpoint, networks=networks), Store(cache_dir))
 
 
-def _check_digests(folder: Path, index: Index, names: Sequence[str]) -> None:
+def _check_digests(folder: Path, index: BundleIndex, names: Sequence[str]) -> None:
     for name in names:
         try:
             whole = sha256_of(folder / name) == index.files[name].sha256
@@ -91,16 +92,7 @@ def _check_digests(folder: Path, index: Index, names: Sequence[str]) -> None:
             raise DamagedEngineError(f"{folder / name} does not match its digest. {_AGAIN}")
 
 
-def _engine(folder: Path, index: Index, name: str) -> Engine:
-    part, files = index.parts[name], index.files
-    return Engine(
-        **msgspec.structs.asdict(part.details),
-        key=part.key,
-        status="bundled",
-        path=folder / part.plan,
-        size=files[part.plan].size,
-        sha256=files[part.plan].sha256,
-        graph_path=folder / part.graph,
-        graph_sha256=files[part.graph].sha256,
-        libraries=tuple((folder / library, files[library].sha256) for library in part.libraries),
-    )
+def _engine(folder: Path, index: BundleIndex, name: str) -> Engine:
+    part = index.parts[name]
+    files = [(folder / file, index.files[file].sha256) for file in (part.plan, part.graph, *part.libraries)]
+    return engine_at(part.details, part.key, "bundled", index.files[part.plan].size, files)

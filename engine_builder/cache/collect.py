@@ -1,6 +1,5 @@
 """Which entries go, to keep a cache within its limits."""
 
-import contextlib
 import time
 from collections import Counter
 
@@ -18,21 +17,17 @@ class Collected(msgspec.Struct, frozen=True):
     kept_bytes: int
 
 
-def standing_limit(store: Store) -> int | None:
-    with contextlib.suppress(OSError, ValueError):
-        return int(store.limit.read_text())
-    return None
-
-
 def collect(
     store: Store, max_bytes: int | None = None, older_than: float | None = None, dry_run: bool = False
 ) -> Collected:
     """Remove damaged entries, then old ones, then the least recently used. Pins and live builds are spared."""
     freed = 0 if dry_run else sweep.empty_trash(store)  # a sweep that was killed may have set a wanted file aside
     items = inventory(store)
-    busy, now = sweep.claims(store), time.time()
+    busy = sweep.claims(store)
+    now = time.time()
     blobs = [blob for item in items if item.manifest for blob in item.manifest.blobs.values()]
-    users, kept = Counter(blob.name for blob in blobs), sum({blob.name: blob.size for blob in blobs}.values())
+    users = Counter(blob.name for blob in blobs)
+    kept = sum({blob.name: blob.size for blob in blobs}.values())
     removed = []
     for item in sorted(() if store.entries.is_symlink() else items, key=_order):
         expired = older_than is not None and now - item.last_used > older_than

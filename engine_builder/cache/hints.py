@@ -3,17 +3,17 @@
 import hashlib
 from collections.abc import Callable
 
-from engine_builder.cache.files import replace_quietly
-from engine_builder.cache.key import Key
-from engine_builder.cache.layout import Layout
-from engine_builder.cache.locks import locked
+from engine_builder.cache.scratch import locked
+from engine_builder.cache.store import Key, Store
+from engine_builder.core.files import replace_quietly
 
 
 class Hint:
     """A file of bytes that follow their own SHA-256, so that TensorRT is never handed damaged ones."""
 
-    def __init__(self, layout: Layout, key: Key) -> None:
-        self._path, self._lock = layout.hints / key.id, layout.locks / f"{key.id}.lock"
+    def __init__(self, store: Store, key: Key) -> None:
+        self._path = store.hints / key.id
+        self._lock = store.locks / f"{key.id}.lock"
 
     def read(self) -> bytes:
         try:

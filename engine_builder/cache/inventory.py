@@ -8,11 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from engine_builder.cache.layout import names_in
-from engine_builder.cache.manifest import DamageError, Manifest, NotOursError
-from engine_builder.cache.store import Store
-from engine_builder.errors import InputError
-from engine_builder.identity import FileState
+from engine_builder.cache.store import DamageError, Manifest, NotOursError, Store
+from engine_builder.core.errors import InputError
+from engine_builder.core.files import FileState, names_in
 
 HEX = "[0-9a-f]{64}"
 
@@ -46,7 +44,8 @@ class Item(msgspec.Struct, kw_only=True):
 
 def inventory(store: Store, deep: bool = False) -> list[Item]:
     """``deep`` checks every file's digest."""
-    pins, items = set(names_in(store.pins)), []
+    pins = set(names_in(store.pins))
+    items = []
     for path in store.manifest_paths():
         try:
             item = Item(path=path, state=FileState.of(path), pinned=path.stem in pins)
@@ -61,12 +60,13 @@ def inventory(store: Store, deep: bool = False) -> list[Item]:
                 continue
             store.check(item.manifest, deep)
         except DamageError as error:
-            item.damage, item.ours = str(error), not isinstance(error, NotOursError)
+            item.damage = str(error)
+            item.ours = not isinstance(error, NotOursError)
         items.append(item)
     return items
 
 
-def select(items: list[Item], names: list[str]) -> list[Item]:
+def select_items(items: list[Item], names: list[str]) -> list[Item]:
     """Entries by the start of their key, or by the model that they were built for."""
     chosen: dict[str, Item] = {}
     for name in names:

@@ -1,31 +1,164 @@
-"""Looking entries up and publishing them."""
+"""The store: keys, manifests, where they lie, and looking them up and publishing them."""
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from engine_builder.cache.files import commit
-from engine_builder.cache.key import Key
-from engine_builder.cache.layout import Layout, names_in
-from engine_builder.cache.locks import locked
-from engine_builder.cache.manifest import LARGEST_MANIFEST, Blob, DamageError, Manifest, NotOursError
-from engine_builder.cache.memo import Memo
-from engine_builder.cache.scratch import claim
-from engine_builder.identity import FileState, sha256_of
+import msgspec
+import platformdirs
 
+from engine_builder.cache.scratch import claim, locked
+from engine_builder.core.errors import InputError
+from engine_builder.core.files import FileState, absolute, commit, names_in, replace_quietly, sha256_of
+
+FORMAT = 1
+LARGEST_MANIFEST = 4_000_000
+T = TypeVar("T")
 _GROUP = re.compile(r"[0-9a-f]{64}")
 _MANIFEST = re.compile(r"[0-9a-f]{64}\.json")
 
 
-class Store(Layout):
+def digest_of(value: object) -> str:
+    """SHA-256 of compact JSON with sorted keys."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+class Key(msgspec.Struct, frozen=True):
+    """Entries with one ``identity`` share a folder, so a lookup can weigh their ``variant`` without reading the whole
+    cache.
+    """
+
+    kind: str
+    identity: dict[str, Any]
+    variant: dict[str, Any] = {}
+
+    @property
+    def id(self) -> str:
+        return digest_of(self)
+
+    @property
+    def group(self) -> str:
+        return digest_of([self.kind, self.identity])
+
+
+class DamageError(Exception):
+    """An entry cannot be used. The message says why."""
+
+
+class NotOursError(DamageError):
+    """A later release wrote this entry, or we may not read it, so it is not ours to use or remove."""
+
+
+class Blob(msgspec.Struct, frozen=True):
+    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    size: Annotated[int, msgspec.Meta(ge=0)]
+    suffix: Annotated[str, msgspec.Meta(pattern=r"\A\.[a-z]{1,8}\Z")]
+
+    @property
+    def name(self) -> str:
+        return self.sha256 + self.suffix
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    key: Key
+    blobs: dict[str, Blob]
+    details: dict[str, Any]
+    created: int
+
+    def encode(self, signatures: dict[str, bytes] | None = None) -> bytes:
+        signed = {"signatures": signatures} if signatures else {}
+        return msgspec.json.encode(
+            {"format": FORMAT, "checksum": digest_of(self), "entry": self, **signed}, order="sorted"
+        )
+
+    @staticmethod
+    def decode(data: bytes, group: str, key_id: str) -> "Manifest":
+        """Read a manifest that was found under this group and key."""
+        try:
+            if (version := msgspec.json.decode(data, type=_Version).format) > FORMAT:
+                raise NotOursError(f"its manifest has format {version}, from a newer trt-build")
+            file = msgspec.json.decode(data, type=_File)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise DamageError(f"its manifest is {'garbled' if data else 'empty'}") from error
+        if digest_of(file.entry) != file.checksum:
+            raise DamageError("its manifest does not match its checksum")
+        if (file.entry.key.group, file.entry.key.id) != (group, key_id):
+            raise DamageError("its manifest belongs to another key")
+        return file.entry
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+class _File(msgspec.Struct):
+    checksum: str
+    entry: Manifest
+
+
+class Memo:
+    """New answers wait for ``save``, so that a refused request or a dry run writes nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._unsaved: dict[str, bytes] = {}
+
+    def __call__(self, question: Any, files: Sequence[FileState], kind: type[T], compute: Callable[[], T]) -> T:
+        name = digest_of([question, files])
+        with contextlib.suppress(OSError, ValueError, TypeError, msgspec.DecodeError):
+            checksum, stored = msgspec.json.decode(self._unsaved.get(name) or (self._folder / name).read_bytes())
+            if checksum == digest_of([name, stored]):
+                return msgspec.convert(stored, kind)
+        settled = all(file.settled for file in files)
+        answer = compute()
+        if settled:
+            stored = msgspec.to_builtins(answer)
+            self._unsaved[name] = msgspec.json.encode([digest_of([name, stored]), stored])
+        return answer
+
+    def save(self) -> None:
+        for name in list(self._unsaved):
+            if data := self._unsaved.pop(name, None):
+                replace_quietly(self._folder / name, data)
+
+
+class Store:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        super().__init__(folder)
+        chosen = (
+            folder or os.environ.get("TRT_BUILD_CACHE") or platformdirs.user_cache_dir("trt-build", appauthor=False)
+        )
+        self.folder = absolute(chosen)
+        if os.path.isfile(self.folder):
+            raise InputError(f"The cache folder {self.folder} is a file. Name a folder with --cache-dir.")
+        self.root = root = self.folder / f"v{FORMAT}"
+        self.entries = root / "entries"
+        self.blobs = root / "blobs"
+        self.scratch = root / "tmp"
+        self.locks = root / "locks"
+        self.stamps = root / "used"
+        self.pins = root / "pins"
+        self.memos = root / "memo"
+        self.hints = root / "hints"
+        self.logs = root / "logs"
+        self.limit = root / "limit"
         self.memo = Memo(self.memos)
+
+    def manifest(self, key: Key) -> Path:
+        return self.entries / key.group / f"{key.id}.json"
+
+    def existing_ancestor(self) -> Path:
+        return next(path for path in (self.root, *self.root.parents) if os.path.exists(path))
+
+    def standing_limit(self) -> int | None:
+        with contextlib.suppress(OSError, ValueError):
+            return int(self.limit.read_text())
+        return None
 
     def get(self, key: Key) -> Manifest | None:
         """The whole entry, or None if there is none. Raises ``DamageError`` for one that cannot be used."""
@@ -82,7 +215,7 @@ class Store(Layout):
                 if manifest := self.read(path):
                     yield manifest
 
-    def lock(self, key: Key, waiting: Callable[[], None] | None = None) -> contextlib.AbstractContextManager[None]:
+    def lock(self, key: Key, waiting: Callable[[], None] = lambda: None) -> contextlib.AbstractContextManager[None]:
         return locked(self.locks / f"{key.id}.lock", waiting)
 
     def publish(self, key: Key, files: Mapping[str, Path], details: dict[str, Any], scratch: Path) -> Manifest:

@@ -11,10 +11,9 @@ import time
 from pathlib import Path
 
 from engine_builder.cache.inventory import HEX, own_files
-from engine_builder.cache.layout import names_in
-from engine_builder.cache.manifest import LARGEST_MANIFEST
 from engine_builder.cache.scratch import is_live, scratch_folders
-from engine_builder.cache.store import Store
+from engine_builder.cache.store import LARGEST_MANIFEST, Store
+from engine_builder.core.files import names_in
 
 BLOB = rf"{HEX}\.[a-z]{{1,8}}"
 _TRASH = rf"{BLOB}\.[0-9a-f]{{16}}\.trash"
@@ -25,7 +24,7 @@ def claims(store: Store) -> set[str]:
     """The keys and blob digests that live builds have claimed."""
     return {
         name[:64]
-        for folder in scratch_folders(store)
+        for folder in scratch_folders(store.scratch)
         if is_live(folder)
         for name in names_in(folder)
         if name.endswith(".claim")
@@ -52,7 +51,8 @@ def wanted_digests(store: Store, without: frozenset[str] = frozenset()) -> set[s
 
 
 def unwanted_blobs(store: Store, without: frozenset[str] = frozenset()) -> list[Path]:
-    blobs, wanted = list(own_files(store.blobs, BLOB)), wanted_digests(store, without)
+    blobs = list(own_files(store.blobs, BLOB))
+    wanted = wanted_digests(store, without)
     return [] if wanted is None else [path for path in blobs if path.name[:64] not in wanted]
 
 
@@ -65,7 +65,8 @@ def sweep_blobs(store: Store) -> int:
 
 
 def empty_trash(store: Store) -> int:
-    trash, freed = list(own_files(store.blobs, _TRASH)), 0
+    trash = list(own_files(store.blobs, _TRASH))
+    freed = 0
     wanted = wanted_digests(store) if trash else None
     for path in trash:
         original = path.with_name(path.name.rsplit(".", 2)[0])
@@ -79,8 +80,9 @@ def empty_trash(store: Store) -> int:
 
 def debris(store: Store, older_than: float | None) -> list[Path]:
     """Dead builds' scratch, failure logs, stamps of entries that are gone, and old hints and memos."""
-    keys, now = {path.stem for path in store.manifest_paths()}, time.time()
-    found = [folder for folder in scratch_folders(store) if not is_live(folder)]
+    keys = {path.stem for path in store.manifest_paths()}
+    now = time.time()
+    found = [folder for folder in scratch_folders(store.scratch) if not is_live(folder)]
     found += [
         *own_files(store.logs, rf"{HEX}\.log"),
         *(path for path in own_files(store.stamps, HEX) if path.name not in keys),
@@ -89,7 +91,8 @@ def debris(store: Store, older_than: float | None) -> list[Path]:
         found += own_files(folder, rf"{HEX}\.[0-9a-f]{{16}}\.tmp")
         for path in own_files(folder, HEX):
             with contextlib.suppress(OSError):
-                found += [path] * (now - path.stat().st_mtime > (_KEPT_HINTS if older_than is None else older_than))
+                if now - path.stat().st_mtime > (_KEPT_HINTS if older_than is None else older_than):
+                    found.append(path)
     return found
 
 
@@ -109,7 +112,10 @@ def size_of(path: Path) -> int:
 def remove(path: Path) -> int:
     size = size_of(path)
     try:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
     except OSError:
         return 0
     return size

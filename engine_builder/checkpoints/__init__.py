@@ -1,1 +1,1 @@
-"""From what a user names to an architecture and its weights by name."""
+"""Where models are kept: diffusers folders and the Hub."""

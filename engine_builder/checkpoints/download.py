@@ -8,17 +8,17 @@ from typing import Any
 import msgspec
 
 from engine_builder.checkpoints.folder import (
-    SCHEDULER,
     TOKENIZER_FILES,
-    parts_of,
+    families_of,
     read_architecture,
-    subfolder,
+    subfolders,
     tokenizer_names,
     weight_file_names,
     weight_files,
 )
-from engine_builder.errors import Error, InputError
-from engine_builder.events import Reporter
+from engine_builder.core.errors import Error, InputError
+from engine_builder.core.events import Reporter
+from engine_builder.families.family import SCHEDULER
 
 PATIENCE = 5
 """Seconds that the Hub gets to answer the first request."""
@@ -51,26 +51,26 @@ def download(report: Reporter, repository: str, revision: str, needs: Needs, cac
             report("finished", part, "download", name)
 
     get("model_index.json")
-    parts = parts_of(folder, repository)
+    inner = subfolders(families_of(folder, repository)[0].networks)
     if SCHEDULER in listing:
         get(SCHEDULER)
-    for name in {subfolder(part) for part in parts}:
+    for name in set(inner.values()):
         get(f"{name}/config.json")
-    read_architecture(folder, repository)  # an unsupported model is refused before its weights are fetched
+    family = read_architecture(folder, repository).family  # what is unsupported is refused before its weights come
     if revision != commit:
         reference = folder.parents[1] / "refs" / revision
         reference.parent.mkdir(parents=True, exist_ok=True)
         reference.write_text(commit)
-    for inner, part in {subfolder(part): part for part in reversed(parts) if part in needs.weights}.items():
-        if not weight_files(folder / inner, part):
-            names = weight_file_names(part, (".fp16", "", ".bf16") if needs.half else ("", ".bf16", ".fp16"))
-            get(
-                next((f"{inner}/{name}" for name in names if f"{inner}/{name}" in listing), f"{inner}/{names[0]}"), part
-            )
-        for shard in weight_files(folder / inner, part):
+    variants = (".fp16", "", ".bf16") if needs.half else ("", ".bf16", ".fp16")
+    for part in (part for part in inner if part in needs.weights):
+        network = family.networks[part]
+        if not weight_files(folder / inner[part], network):
+            names = [f"{inner[part]}/{name}" for name in weight_file_names(network, variants)]
+            get(next((name for name in names if name in listing), names[0]), part)
+        for shard in weight_files(folder / inner[part], network):
             if not shard.exists():
-                get(f"{inner}/{shard.name}", part)
-    for tokenizer in tokenizer_names(parts) if needs.tokenizers else ():
+                get(f"{inner[part]}/{shard.name}", part)
+    for tokenizer in tokenizer_names(family).values() if needs.tokenizers else ():
         for name in TOKENIZER_FILES:
             if f"{tokenizer}/{name}" in listing or name == "tokenizer_config.json":
                 get(f"{tokenizer}/{name}")

@@ -1,21 +1,15 @@
 """Diffusers folders."""
 
-import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from engine_builder.checkpoints.checkpoint import Checkpoint, Settings
-from engine_builder.checkpoints.configs import read_config, read_json
-from engine_builder.checkpoints.index import read_index
-from engine_builder.checkpoints.weights import Weights, select, weights_in
-from engine_builder.errors import InputError
-from engine_builder.identity import Remember
-from engine_builder.models.clip import Clip
-from engine_builder.models.family import AnyNetwork, aliases
-from engine_builder.models.unet import UNet
-from engine_builder.models.vae import VaeDecoder, VaeEncoder
+from engine_builder.core.errors import InputError
+from engine_builder.core.files import Remember, read_json
+from engine_builder.families.family import Checkpoint, Family
+from engine_builder.families.registry import FAMILIES, unsupported
+from engine_builder.networks.network import Network
+from engine_builder.weights.named import Weights, read_index, select
 
 TOKENIZER_FILES = (
     "special_tokens_map.json",
@@ -25,35 +19,28 @@ TOKENIZER_FILES = (
     "merges.txt",
     "tokenizer_config.json",
 )
-SCHEDULER = "scheduler/scheduler_config.json"
-PARSERS: dict[str, Callable[[Mapping[str, Any]], AnyNetwork]] = {
-    "text_encoder": functools.partial(Clip.from_config, projection=False),
-    "text_encoder_2": functools.partial(Clip.from_config, projection=True),
-    "unet": UNet.from_config,
-    "vae_decoder": VaeDecoder.from_config,
-    "vae_encoder": VaeEncoder.from_config,
-}
-_OLD_VAE_NAMES = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
 
 
-def subfolder(part: str) -> str:
-    return "vae" if part.startswith("vae") else part
-
-
-def parts_of(folder: Path, name: str) -> list[str]:
-    """The parts that ``model_index.json`` lists, if it is for a pipeline that we support."""
+def families_of(folder: Path, name: str) -> list[Family]:
+    """Those that have just the parts that ``model_index.json`` lists. There is at least one."""
     if not os.path.isfile(folder / "model_index.json"):
         hint = " Name the folder above it." if os.path.isfile(folder.parent / "model_index.json") else ""
         raise InputError(f"{name} is not a diffusers folder: it has no model_index.json.{hint}")
     index = read_json(folder / "model_index.json")
-    listed = [part for part in PARSERS if index.get(subfolder(part)) not in (None, [None, None])]
-    if not any(listed == list(family.networks) for family in aliases().values()):
+    components = {alias: set(subfolders(family.networks).values()) for alias, family in FAMILIES.items()}
+    listed = {each for known in components.values() for each in known if index.get(each) not in (None, [None, None])}
+    if listed not in components.values():
         raise unsupported(f"{name} is a {index.get('_class_name', 'pipeline')} whose parts are")
-    return listed
+    return [family for alias, family in FAMILIES.items() if components[alias] == listed]
 
 
-def tokenizer_names(parts: Iterable[str]) -> list[str]:
-    return [part.replace("text_encoder", "tokenizer") for part in parts if part.startswith("text_encoder")]
+def subfolders(networks: Mapping[str, Network]) -> dict[str, str]:
+    return {part: network.COMPONENT or part for part, network in networks.items()}
+
+
+def tokenizer_names(family: Family) -> dict[str, str]:
+    """By the part that reads their tokens."""
+    return {part: name for part, name in family.TOKENIZERS.items() if part in family.networks}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -61,52 +48,16 @@ def has_tokenizer(folder: Path) -> bool:
     return any(all(os.path.isfile(folder / name) for name in ("tokenizer_config.json", *form)) for form in forms)
 
 
-def unsupported(subject: str) -> InputError:
-    return InputError(
-        f"{subject} not supported. trt-build takes {', '.join(family.title for family in aliases().values())}."
-    )
-
-
 def read_architecture(folder: Path, name: str) -> Checkpoint:
-    networks = {
-        part: read_config(folder / subfolder(part) / "config.json", PARSERS[part]) for part in parts_of(folder, name)
-    }
-    family = next((family for family in aliases().values() if family.includes(networks)), None)
-    if family is None:
-        raise unsupported(f"{name} has a UNet that is")
-    unet, width = (
-        networks["unet"],
-        sum(network.hidden_size for network in networks.values() if isinstance(network, Clip)),
-    )
-    if isinstance(unet, UNet) and unet.cross_attention_dim != width:
-        raise InputError(
-            f"{name}: the UNet takes prompts {unet.cross_attention_dim} wide, and the text encoder gives {width}."
-        )
-    scheduler, vae = (
-        read_json(folder / SCHEDULER) if os.path.isfile(folder / SCHEDULER) else {},
-        read_json(folder / "vae/config.json"),
-    )
-    if vae.get("latents_mean") or vae.get("latents_std"):
-        raise unsupported(f"{name} has a VAE with latents_mean, which is")
-    settings = Settings(
-        scheduler=scheduler or dict(family.scheduler),
-        latent_scale=vae.get("scaling_factor", family.latent_scale),
-        zero_empty_prompt=read_json(folder / "model_index.json").get("force_zeros_for_empty_prompt", True),
-    )
-    return Checkpoint(
-        name=name,
-        family=family,
-        networks=networks,
-        settings=settings,
-        folder=folder,
-        states_prediction="prediction_type" in scheduler,
-        vae_overflows=family.vae_overflows and vae.get("force_upcast") is not False,
-    )
+    for family in families_of(folder, name):
+        if checkpoint := family.from_folder(folder, name):
+            return checkpoint
+    raise unsupported(f"{name} has an architecture that is")
 
 
-def weight_file_names(part: str, variants: tuple[str, ...] = ("", ".fp16", ".bf16")) -> list[str]:
+def weight_file_names(network: Network, variants: tuple[str, ...] = ("", ".fp16", ".bf16")) -> list[str]:
     """The names that a part's weights, or the index of their shards, may have. The first that exists is used."""
-    stems = ("model", "pytorch_model") if part.startswith("text_encoder") else ("diffusion_pytorch_model",) * 2
+    stems = ("model", "pytorch_model") if network.LIBRARY == "transformers" else ("diffusion_pytorch_model",) * 2
     return [
         name
         for stem, kind in zip(stems, ("safetensors", "bin"), strict=True)
@@ -119,9 +70,9 @@ def weight_file_names(part: str, variants: tuple[str, ...] = ("", ".fp16", ".bf1
     ]
 
 
-def weight_files(folder: Path, part: str) -> list[Path]:
+def weight_files(folder: Path, network: Network) -> list[Path]:
     """The part's file or shards, in its own folder. Empty if there are none."""
-    found = next((folder / name for name in weight_file_names(part) if os.path.lexists(folder / name)), None)
+    found = next((folder / name for name in weight_file_names(network) if os.path.lexists(folder / name)), None)
     if found is None or found.suffix != ".json":
         return [found] if found else []
     shards = read_json(found).get("weight_map")
@@ -132,24 +83,13 @@ def weight_files(folder: Path, part: str) -> list[Path]:
     return [folder / shard for shard in sorted(set(shards.values()))]
 
 
-def read_weights(folder: Path, part: str, network: AnyNetwork, remember: Remember) -> Weights:
-    files = weight_files(folder, part)
+def read_weights(folder: Path, checkpoint: Checkpoint, part: str, remember: Remember) -> Weights:
+    """From the part's own folder."""
+    network = checkpoint.networks[part]
+    files = weight_files(folder, network)
     if not files:
         raise InputError(
-            f"{folder} has no weights. Expected {weight_file_names(part)[0]}, or its .fp16, sharded or .bin form."
+            f"{folder} has no weights. Expected {weight_file_names(network)[0]}, or its .fp16, sharded or .bin form."
         )
-    stored = weights_in(read_index(file, remember) for file in files)
-    return select(
-        {published_name(name, part): weight for name, weight in stored.items()},
-        network,
-        files[0] if len(files) == 1 else folder,
-    )
-
-
-def published_name(name: str, part: str) -> str:
-    if part.startswith("text_encoder") and not name.startswith("text_"):
-        return f"text_model.{name}"  # transformers 5 saves without the prefix
-    if part.startswith("vae"):
-        for old, new in _OLD_VAE_NAMES.items():
-            name = name.replace(old, new)
-    return name
+    stored = {name: weight for file in files for name, weight in read_index(file, remember).weights.items()}
+    return select(checkpoint.family.weights_of(part, network, stored), network, files[0] if len(files) == 1 else folder)

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 
 from engine_builder.checkpoints.download import Needs, download
-from engine_builder.checkpoints.folder import has_tokenizer, parts_of, subfolder, tokenizer_names, weight_files
-from engine_builder.child import run_child
-from engine_builder.events import Reporter
+from engine_builder.checkpoints.folder import families_of, has_tokenizer, subfolders, tokenizer_names, weight_files
+from engine_builder.core.child import run_child
+from engine_builder.core.events import Reporter
 
 HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
@@ -25,26 +25,19 @@ class Repository(msgspec.Struct, frozen=True):
         folder = base / "snapshots" / (reference.read_text().strip() if os.path.isfile(reference) else self.revision)
         if not os.path.isfile(folder / "model_index.json"):
             return None
-        parts = parts_of(folder, self.id)
-        if needs.tokenizers and not all(has_tokenizer(folder / name) for name in tokenizer_names(parts)):
+        family = families_of(folder, self.id)[0]
+        if needs.tokenizers and not all(has_tokenizer(folder / name) for name in tokenizer_names(family).values()):
             return None
-        for part in parts:
-            inner = folder / subfolder(part)
-            weights = weight_files(inner, part) or [inner / "absent"] if part in needs.weights else []
+        for part, name in subfolders(family.networks).items():
+            inner = folder / name
+            weights = weight_files(inner, family.networks[part]) or [inner / "absent"] if part in needs.weights else []
             if not all(map(os.path.isfile, [inner / "config.json", *weights])):
                 return None
         return folder
 
     def fetch(self, needs: Needs, report: Reporter) -> Path:
         return self.snapshot(needs) or run_child(
-            f"Downloading {self.id}",
-            None,
-            report,
-            download,
-            self.id,
-            self.revision,
-            needs,
-            hub_cache(),
+            f"Downloading {self.id}", None, report, download, self.id, self.revision, needs, hub_cache()
         )
 
 

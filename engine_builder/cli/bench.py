@@ -7,21 +7,12 @@ from typing import Any
 import click
 
 from engine_builder.bench.records import Record, read_records, regressions, write_records
-from engine_builder.cli.options import (
-    cache_option,
-    json_option,
-    no_build_option,
-    runtime_option,
-    spec_options,
-    weights_option,
-)
-from engine_builder.cli.output import print_json, print_table, silence_libraries
-from engine_builder.cli.progress import progress
-from engine_builder.errors import InputError
-from engine_builder.events import Reporter
-from engine_builder.sizes import parse_size
-from engine_builder.spec import LARGEST_BATCH, check_choice
-from engine_builder.workload import Workload
+from engine_builder.cli.options import running_options
+from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
+from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
+from engine_builder.generation.selection import Selection
+from engine_builder.spec import LARGEST_BATCH, check_choice, parse_size
 
 _VARIANTS = ("baked", "swappable", "eager", "compile")
 _TIMES = click.IntRange(1, 10_000)
@@ -54,12 +45,7 @@ _TIMES = click.IntRange(1, 10_000)
 @click.option(
     "--tolerance", type=click.FloatRange(0), default=10.0, show_default=True, help="Percent that --against allows."
 )
-@runtime_option
-@weights_option
-@spec_options
-@cache_option
-@no_build_option
-@json_option
+@running_options
 def bench(
     options: dict[str, Any],
     runtime: str,
@@ -80,13 +66,8 @@ def bench(
         raise InputError(f"This run would overwrite {against}. Name another file with --out.")
     silence_libraries()
     with progress() as listener:
-        records = _run(
-            Workload(options, runtime, cache_dir, not no_build, Reporter(listener), weights_from),
-            runtime,
-            sweep,
-            old,
-            Reporter(listener),
-        )
+        selection = Selection(options, runtime, cache_dir, not no_build, Reporter(listener), weights_from)
+        records = _run(selection, runtime, sweep, old, Reporter(listener))
     from engine_builder.bench.chart import draw
 
     write_records(records, out)
@@ -103,9 +84,9 @@ def bench(
 
 
 def _run(
-    workload: Workload, runtime: str, sweep: dict[str, Any], old: list[Record] | None, report: Reporter
+    selection: Selection, runtime: str, sweep: dict[str, Any], old: list[Record] | None, report: Reporter
 ) -> list[Record]:
-    sizes = [parse_size(size, "--sizes") for size in _split(sweep["sizes"] or str(workload.default_size))]
+    sizes = [parse_size(size, "--sizes") for size in _split(sweep["sizes"] or str(selection.default_size))]
     batches = [click.IntRange(1, LARGEST_BATCH)(batch) for batch in _split(sweep["batches"])]
     compared = _split(sweep["compare"])
     for name in compared:
@@ -113,27 +94,27 @@ def _run(
     from engine_builder.bench.measure import Method
     from engine_builder.bench.suite import hardware, labels, run_suite
 
-    gpu = workload.spec.device if runtime == "tensorrt" else None
+    gpu = selection.spec.device if runtime == "tensorrt" else None
     if old and old[0].hardware != hardware(gpu):
         raise InputError(f"--against was measured on {old[0].hardware}, and this is {hardware(gpu)}.")
     if gpu is None:
         report("note", message="The onnx runtime runs on the CPU. These figures say nothing of TensorRT's speed.")
-    orders = [
-        workload.blank_order(size, batch, sweep["steps"])
+    cases = [
+        selection.blank_parameters(size, batch, sweep["steps"])
         for size in dict.fromkeys(sizes)
         for batch in dict.fromkeys(batches)
     ]
-    own = "swappable" if workload.spec.swappable else "baked"
+    own = "swappable" if selection.spec.swappable else "baked"
     variants = {
-        name: workload.engines_for(orders, swappable=name == "swappable", batch=max(workload.spec.batch, *batches))
+        name: selection.engines_for(cases, swappable=name == "swappable", batch=max(selection.spec.batch, *batches))
         for name in _VARIANTS[:2]
-        if name == own or (name in compared and not workload.bundle)
+        if name == own or (name in compared and not selection.bundle)
     }
     defaults = (
         {"warmup": 1, "iterations": 3, "runs": 1} if gpu is None else {"warmup": 20, "iterations": 100, "runs": 10}
     )
     counts = {name: default if sweep[name] is None else sweep[name] for name, default in defaults.items()}
-    method = Method(orders=orders, gpu=gpu, labels=labels(variants[own], runtime, gpu), **counts)
+    method = Method(cases=cases, gpu=gpu, labels=labels(variants[own], runtime, gpu), **counts)
     return list(run_suite(variants, [name for name in _VARIANTS[2:] if name in compared], method, report))
 
 

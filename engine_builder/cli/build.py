@@ -7,14 +7,13 @@ import click
 import msgspec
 
 from engine_builder import api
-from engine_builder.cli.options import cache_option, json_option, matrix_options, no_build_option, sign_option
-from engine_builder.cli.output import print_json, print_table
-from engine_builder.cli.progress import progress
-from engine_builder.listing import engine_json
-from engine_builder.models.plan import Engine
-from engine_builder.models.tensors import Tensor, describe
+from engine_builder.cli.options import building_options, matrix_options, sign_option
+from engine_builder.cli.output import print_json, print_table, progress
+from engine_builder.core.units import format_bytes
+from engine_builder.networks.network import Tensor, describe
+from engine_builder.plans.plan import Engine
+from engine_builder.resolve.listing import engine_json
 from engine_builder.spec import Spec
-from engine_builder.units import format_bytes
 
 
 @click.command()
@@ -22,10 +21,8 @@ from engine_builder.units import format_bytes
 @click.option("--ray", "address", metavar="ADDRESS", help="Build on this Ray cluster, into --remote.")
 @click.option("--ray-wait", default=600.0, metavar="SECONDS", help="For a node that fits a part. Default: 600.")
 @sign_option
-@cache_option
-@no_build_option
 @click.option("--dry-run", is_flag=True, help="Show what would be built, and the disk it takes.")
-@json_option
+@building_options
 def build(
     options: dict[str, Any],
     address: str | None,
@@ -39,10 +36,10 @@ def build(
     """Build engines, or find them in the cache. This is the default command."""
     if "matrix" in options or address:
         from engine_builder.cli.matrix import run_matrix
-        from engine_builder.matrix.work import Goal
+        from engine_builder.matrix.distinct import Actions
 
-        goal = Goal(build=not no_build, dry_run=dry_run, push=bool(address), sign_key=sign_key)
-        return run_matrix(options, goal, cache_dir, as_json, address, ray_wait)
+        actions = Actions(build=not no_build, dry_run=dry_run, push=bool(address), sign_key=sign_key)
+        return run_matrix(options, actions, cache_dir, as_json, address, ray_wait)
     spec = Spec(**options)
     if dry_run:
         _dry_run(spec, cache_dir, as_json)

@@ -8,16 +8,16 @@ from typing import Literal
 import click
 import msgspec
 
-from engine_builder.cache.layout import Layout
-from engine_builder.child import run_child
-from engine_builder.cli.options import cache_option, json_option
+from engine_builder.cache.store import Store
+from engine_builder.cli.options import common_options
 from engine_builder.cli.output import print_json
-from engine_builder.errors import Error, UnsupportedSystemError
-from engine_builder.events import SILENT, Reporter
-from engine_builder.models.plan import Target
+from engine_builder.core.child import run_child
+from engine_builder.core.errors import Error, UnsupportedSystemError
+from engine_builder.core.events import SILENT, Reporter
+from engine_builder.core.units import format_bytes
 from engine_builder.spec import RTX_GPUS
-from engine_builder.target import builders, choose, gpus
-from engine_builder.units import format_bytes
+from engine_builder.target import machine
+from engine_builder.target.bindings import import_builder
 
 _ENOUGH_DISK = 3_000_000_000
 """One baked SD 1.5, with a margin."""
@@ -31,12 +31,11 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 @click.command()
-@cache_option
-@json_option
+@common_options
 def doctor(cache_dir: str | None, as_json: bool) -> int:
     """Check the GPU, driver, builders, cache and free disk."""
-    found = gpus.detect()
-    findings = [*_gpus(found), *_builders(found), *_cache(Layout(cache_dir))]
+    found = machine.detect()
+    findings = [*_gpus(found), *_builders(found), *_cache(Store(cache_dir))]
     healthy = all(finding.state != "problem" for finding in findings)
     if as_json:
         print_json({"ok": healthy, "findings": findings, "gpus": found.devices})
@@ -49,7 +48,7 @@ def doctor(cache_dir: str | None, as_json: bool) -> int:
     return 0 if healthy else UnsupportedSystemError.exit_status
 
 
-def _gpus(found: gpus.Gpus) -> Iterator[Finding]:
+def _gpus(found: machine.Gpus) -> Iterator[Finding]:
     if not found.devices:
         yield Finding(
             "GPU",
@@ -61,14 +60,14 @@ def _gpus(found: gpus.Gpus) -> Iterator[Finding]:
         detail = f"{gpu.name}, {gpu.capability}, {gpu.multiprocessors} SMs, {format_bytes(gpu.memory)}"
         if int(gpu.capability[2:]) < 75:
             yield Finding(
-                f"GPU {index}", "problem", choose.unserved(gpu), "Hide it: set CUDA_VISIBLE_DEVICES to a newer GPU."
+                f"GPU {index}", "problem", machine.unserved(gpu), "Hide it: set CUDA_VISIBLE_DEVICES to a newer GPU."
             )
-        elif gpu.capability not in RTX_GPUS and not builders.installed("tensorrt"):
+        elif gpu.capability not in RTX_GPUS and not machine.installed("tensorrt"):
             yield Finding(
                 f"GPU {index}",
                 "problem",
                 f"{detail}: TensorRT-RTX does not serve it",
-                builders.install_command("tensorrt"),
+                machine.install_command("tensorrt"),
             )
         else:
             yield Finding(f"GPU {index}", "ok", detail)
@@ -76,16 +75,16 @@ def _gpus(found: gpus.Gpus) -> Iterator[Finding]:
         yield Finding("driver", "ok", f"{found.devices[0].driver}, for CUDA up to {found.devices[0].cuda}")
 
 
-def _builders(found: gpus.Gpus) -> Iterator[Finding]:
-    for backend, module in builders.MODULES.items():
-        builder = builders.installed(backend)
+def _builders(found: machine.Gpus) -> Iterator[Finding]:
+    for backend, module in machine.MODULES.items():
+        builder = machine.installed(backend)
         if builder is None:
-            needed = backend == "rtx" and not (found.devices and builders.installed("tensorrt"))
-            yield Finding(module, "problem" if needed else "note", "not installed", builders.install_command(backend))
+            needed = backend == "rtx" and not (found.devices and machine.installed("tensorrt"))
+            yield Finding(module, "problem" if needed else "note", "not installed", machine.install_command(backend))
         elif not builder.supported:
-            yield Finding(module, "problem", f"{builder.version} is not supported", builders.install_command(backend))
+            yield Finding(module, "problem", f"{builder.version} is not supported", machine.install_command(backend))
         elif failure := _import_failure(builder):
-            yield Finding(module, "problem", failure, builders.install_command(backend, again=True))
+            yield Finding(module, "problem", failure, machine.install_command(backend, again=True))
         elif builder.cuda and found.devices and found.devices[0].cuda < builder.cuda:
             older = (
                 f"pip uninstall {module} {module}_cu{builder.cuda}_bindings, "
@@ -93,7 +92,7 @@ def _builders(found: gpus.Gpus) -> Iterator[Finding]:
             )
             detail = (
                 f"{builder.version} is built for CUDA {builder.cuda}, "
-                f"which needs driver {builders.LEAST_DRIVER[builder.cuda]} or later"
+                f"which needs driver {machine.LEAST_DRIVER[builder.cuda]} or later"
             )
             yield Finding(
                 module,
@@ -105,34 +104,34 @@ def _builders(found: gpus.Gpus) -> Iterator[Finding]:
             yield Finding(module, "ok", builder.version)
 
 
-def _import_failure(builder: builders.Builder) -> str | None:
+def _import_failure(builder: machine.Builder) -> str | None:
     try:
         run_child(
             "Importing it",
             None,
             SILENT,
             _try_import,
-            Target(backend=builder.backend, version=builder.version, capabilities=()),
+            machine.Target(backend=builder.backend, version=builder.version, capabilities=()),
         )
     except Error as error:
         return str(error).partition(" Install it:")[0]
     return None
 
 
-def _try_import(report: Reporter, target: Target) -> None:
-    builders.import_builder(target)
+def _try_import(report: Reporter, target: machine.Target) -> None:
+    import_builder(target)
 
 
-def _cache(layout: Layout) -> Iterator[Finding]:
-    existing = layout.existing_ancestor()
+def _cache(store: Store) -> Iterator[Finding]:
+    existing = store.existing_ancestor()
     if existing.is_dir() and os.access(existing, os.W_OK):
-        yield Finding("cache", "ok", str(layout.folder))
+        yield Finding("cache", "ok", str(store.folder))
     else:
-        state: Literal["note", "problem"] = "note" if existing == layout.root else "problem"
+        state: Literal["note", "problem"] = "note" if existing == store.root else "problem"
         yield Finding(
             "cache",
             state,
-            f"{layout.folder} is not writable, so nothing can be built",
+            f"{store.folder} is not writable, so nothing can be built",
             "trt-build MODEL --cache-dir DIR",
         )
     free = shutil.disk_usage(existing).free

@@ -8,21 +8,13 @@ from typing import Any
 
 import click
 
-from engine_builder.cli.options import (
-    cache_option,
-    json_option,
-    no_build_option,
-    runtime_option,
-    spec_options,
-    weights_option,
-)
-from engine_builder.cli.output import print_json, print_table, silence_libraries
-from engine_builder.cli.progress import progress
-from engine_builder.errors import Error, InputError
-from engine_builder.events import Reporter
-from engine_builder.generation.order import MOST_PROMPTS, Order
-from engine_builder.sizes import LARGEST_SIDE, Size, parse_size
-from engine_builder.workload import Workload
+from engine_builder.cli.options import running_options
+from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
+from engine_builder.core.errors import Error, InputError
+from engine_builder.core.events import Reporter
+from engine_builder.generation.parameters import MOST_PROMPTS, Parameters
+from engine_builder.generation.selection import Selection
+from engine_builder.spec import LARGEST_SIDE, Size, parse_size
 
 _FILE = click.Path(path_type=Path)
 
@@ -53,12 +45,7 @@ _FILE = click.Path(path_type=Path)
 @click.option(
     "--out", type=_FILE, default="out", show_default=True, help="A folder or a .png name. Nothing is overwritten."
 )
-@runtime_option
-@weights_option
-@spec_options
-@cache_option
-@no_build_option
-@json_option
+@running_options
 def generate(
     options: dict[str, Any],
     runtime: str,
@@ -77,22 +64,23 @@ def generate(
     given |= {name: read_image(given[name], name == "mask") for name in ("image", "mask") if given[name]}
     given["control_images"] = [read_image(path) for path in given["control_images"]]
     chosen = parse_size(size, "--size") if size else given["image"] and _size_of(given["image"])
-    Order(size=chosen or Size(8, 8), **given)  # refuse bad input before any slow work
+    Parameters(size=chosen or Size(8, 8), **given)  # refuse bad input before any slow work
     stem = _output_stem(out)
     silence_libraries()
     with progress() as listener:
         report = Reporter(listener)
-        workload = Workload(options, runtime, cache_dir, not no_build, report, weights_from)
-        order = Order(size=chosen or workload.default_size, **given)
+        selection = Selection(options, runtime, cache_dir, not no_build, report, weights_from)
+        params = Parameters(size=chosen or selection.default_size, **given)
         from engine_builder.generation.results import Run
 
         images = []
-        with workload.engines_for([order]).load(runtime, on_event=listener) as loaded:
-            run = Run(loaded, order)
+        with selection.engines_for([params]).load(runtime, on_event=listener) as loaded:
+            run = Run(loaded, params)
             for picture, png in run.pngs(report):
                 path = _save(png, stem, picture.seed if stem.suffix != ".png" else None)
                 images.append({"path": path, "prompt": picture.prompt, "seed": picture.seed})
-            samples, figures = run.timeline.samples(), run.figures()
+            samples = run.timeline.samples()
+            figures = run.figures()
     if as_json:
         return print_json({"images": images, **figures})
     print_table(

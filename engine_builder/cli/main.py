@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from engine_builder.cli.output import print_json
-from engine_builder.errors import CancelledError, Error
+from engine_builder.core.errors import CancelledError, Error, needing_packages
 
 _COMMANDS = {name: name for name in ("build", "generate", "bench", "doctor", "verify", "serve")}
 _COMMANDS |= dict.fromkeys(("ls", "why", "rm", "pin", "gc"), "manage") | dict.fromkeys(
@@ -58,7 +58,8 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(commands.main(prog_name="trt-build", standalone_mode=False, windows_expand_args=False))
+        with needing_packages():
+            sys.exit(commands.main(prog_name="trt-build", standalone_mode=False, windows_expand_args=False))
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except (click.Abort, KeyboardInterrupt):

@@ -3,27 +3,26 @@
 from typing import Any
 
 import click
+import msgspec
 
 from engine_builder import api
-from engine_builder.cache.collect import collect, standing_limit
-from engine_builder.cache.inventory import inventory, select
+from engine_builder.cache.collect import collect
+from engine_builder.cache.inventory import inventory, select_items
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import sweep_blobs
-from engine_builder.cli.options import cache_option, json_option, spec_options
-from engine_builder.cli.output import print_json, print_table, printable
-from engine_builder.cli.progress import progress
-from engine_builder.errors import Error, InputError
-from engine_builder.listing import list_entries
+from engine_builder.cli.options import common_options, spec_options
+from engine_builder.cli.output import print_json, print_result, print_table, printable, progress
+from engine_builder.core.errors import Error, InputError
+from engine_builder.core.units import format_bytes, parse_bytes, parse_seconds
+from engine_builder.resolve.listing import Listed, list_entries
 from engine_builder.spec import Spec
-from engine_builder.units import format_bytes, parse_bytes, parse_seconds
 
 _ENTRIES = click.argument("names", nargs=-1, required=True, metavar="KEY|MODEL...")
 
 
 @click.command()
 @click.option("--all", "everything", is_flag=True, help="List graphs too.")
-@cache_option
-@json_option
+@common_options
 def ls(everything: bool, cache_dir: str | None, as_json: bool) -> None:
     """List the cached plans, most recently used first."""
     store = Store(cache_dir)
@@ -33,32 +32,19 @@ def ls(everything: bool, cache_dir: str | None, as_json: bool) -> None:
     if not rows:
         return click.echo(f"There are no plans in {store.folder}.")
     return print_table(
-        ("Key", "Model", "Part", "Ranges", "Target", "Size", "Last use (UTC)", "Notes"),
-        [
-            (
-                row.key[:12],
-                row.model,
-                row.part,
-                " + ".join(row.ranges),
-                row.target,
-                format_bytes(row.size),
-                row.last_used[:16].replace("T", " "),
-                ", ".join(
-                    filter(
-                        None,
-                        [row.precision or row.kind, "swappable" * row.swappable, "pinned" * row.pinned, row.damage],
-                    )
-                ),
-            )
-            for row in rows
-        ],
+        ("Key", "Model", "Part", "Ranges", "Target", "Size", "Last use (UTC)", "Notes"), map(_cells, rows)
     )
+
+
+def _cells(row: Listed) -> tuple[str, ...]:
+    notes = [row.precision or row.kind, *(flag for flag in ("swappable", "pinned") if getattr(row, flag)), row.damage]
+    about = (row.key[:12], row.model, row.part, " + ".join(row.ranges), row.target, format_bytes(row.size))
+    return *about, row.last_used[:16].replace("T", " "), ", ".join(filter(None, notes))
 
 
 @click.command()
 @spec_options
-@cache_option
-@json_option
+@common_options
 def why(options: dict[str, Any], cache_dir: str | None, as_json: bool) -> None:
     """Say for each part whether it is a hit, and if not, what differs."""
     with progress() as listener:
@@ -79,12 +65,11 @@ def why(options: dict[str, Any], cache_dir: str | None, as_json: bool) -> None:
 @click.command()
 @_ENTRIES
 @click.option("--force", is_flag=True, help="Remove pinned entries too.")
-@cache_option
-@json_option
+@common_options
 def rm(names: list[str], force: bool, cache_dir: str | None, as_json: bool) -> None:
     """Remove entries, by key or by the model that ls shows."""
     store = Store(cache_dir)
-    items = select(inventory(store), names)
+    items = select_items(inventory(store), names)
     if not force and (pinned := [item.key[:12] for item in items if item.pinned]):
         raise InputError(f"Pinned: {', '.join(pinned)}. Nothing was removed. Add --force.")
     for item in items:
@@ -92,25 +77,29 @@ def rm(names: list[str], force: bool, cache_dir: str | None, as_json: bool) -> N
             raise Error(f"Cannot remove {item.path}: it has just changed, or you may not write there.")
         (store.pins / item.key).unlink(missing_ok=True)
     freed = sweep_blobs(store)
-    print_json({"removed": [item.key for item in items], "freed_bytes": freed}) if as_json else click.echo(
-        f"Removed {len(items)}, which freed {format_bytes(freed)}."
+    print_result(
+        as_json,
+        {"removed": [item.key for item in items], "freed_bytes": freed},
+        f"Removed {len(items)}, which freed {format_bytes(freed)}.",
     )
 
 
 @click.command()
 @_ENTRIES
 @click.option("--remove", is_flag=True, help="Unpin them.")
-@cache_option
-@json_option
+@common_options
 def pin(names: list[str], remove: bool, cache_dir: str | None, as_json: bool) -> None:
     """Keep entries from gc."""
     store = Store(cache_dir)
-    keys = [item.key for item in select(inventory(store), names)]
+    keys = [item.key for item in select_items(inventory(store), names)]
     store.pins.mkdir(exist_ok=True)
     for key in keys:
-        (store.pins / key).unlink(missing_ok=True) if remove else (store.pins / key).touch()
+        if remove:
+            (store.pins / key).unlink(missing_ok=True)
+        else:
+            (store.pins / key).touch()
     word = "unpinned" if remove else "pinned"
-    print_json({word: keys}) if as_json else click.echo(f"{word.capitalize()} {', '.join(key[:12] for key in keys)}.")
+    print_result(as_json, {word: keys}, f"{word.capitalize()} {', '.join(key[:12] for key in keys)}.")
 
 
 @click.command()
@@ -118,8 +107,7 @@ def pin(names: list[str], remove: bool, cache_dir: str | None, as_json: bool) ->
 @click.option("--older-than", metavar="30d", help="Remove what has not been used for this long.")
 @click.option("--set-limit", metavar="50GB|none", help="A standing --max-size, applied after every build and pull.")
 @click.option("--dry-run", is_flag=True, help="Only show what would go.")
-@cache_option
-@json_option
+@common_options
 def gc(
     max_size: str | None,
     older_than: str | None,
@@ -132,7 +120,7 @@ def gc(
     store = Store(cache_dir)
     age = None if older_than is None else parse_seconds(older_than, "--older-than")
     if set_limit is None:
-        limit = standing_limit(store)
+        limit = store.standing_limit()
     else:
         limit = None if set_limit.lower() == "none" else parse_bytes(set_limit, "--set-limit")
     most = limit if max_size is None else parse_bytes(max_size, "--max-size")
@@ -141,15 +129,7 @@ def gc(
         store.limit.write_text("" if limit is None else f"{limit}\n")
     result = collect(store, most, age, dry_run)
     if as_json:
-        return print_json(
-            {
-                "removed": result.removed,
-                "freed_bytes": result.freed_bytes,
-                "kept_bytes": result.kept_bytes,
-                "limit_bytes": limit,
-                "dry_run": dry_run,
-            }
-        )
+        return print_json(msgspec.structs.asdict(result) | {"limit_bytes": limit, "dry_run": dry_run})
     for key in result.removed:
         click.echo(f"{'Would remove' if dry_run else 'Removed'} {key[:12]}")
     over = (

@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from engine_builder.errors import InputError
-from engine_builder.sizes import LARGEST_SIDE
-from engine_builder.spec import BACKENDS, LARGEST_BATCH, MOST_TOKENS, PRECISIONS, RUNTIMES, Spec
+from engine_builder.core.errors import InputError
+from engine_builder.families.registry import PARTS
+from engine_builder.networks.network import CHUNK, MOST_TOKENS
+from engine_builder.spec import BACKENDS, LARGEST_BATCH, LARGEST_SIDE, PRECISIONS, RUNTIMES, Spec
 
 Command = Callable[..., Any]
 
@@ -27,6 +28,18 @@ sign_option = click.option(
 )
 weights_option = click.option("--weights-from", metavar="MODEL", help="The weights for a swappable bundle.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
+
+
+def common_options(command: Command) -> Command:
+    return cache_option(json_option(command))
+
+
+def building_options(command: Command) -> Command:
+    return no_build_option(common_options(command))
+
+
+def running_options(command: Command) -> Command:
+    return runtime_option(weights_option(spec_options(building_options(command))))
 
 
 def _flag(name: str, text: str) -> Callable[[Command], Command]:
@@ -51,12 +64,12 @@ _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
         help="Repeat it for one plan with several tuned ranges.",
     ),
     click.option("--batch", type=int, help=f"Most images in a call, up to {LARGEST_BATCH}. Default: 1."),
-    click.option("--tokens", type=int, help=f"Longest prompt: 77 (default), 154, ... {MOST_TOKENS}."),
+    click.option("--tokens", type=int, help=f"Longest prompt: {CHUNK} (default), {2 * CHUNK}, ... {MOST_TOKENS}."),
     _flag("--static", "One shape only: --opt and --batch."),
     _flag("--exact", "Do not accept a cached plan that only covers these ranges."),
     click.option("--precision", metavar="|".join(PRECISIONS), help="Default: chosen for each part."),
     _flag("--swappable", "Plans that take weights at load, and serve every fine-tune."),
-    click.option("--parts", metavar="A,B", help="Only these parts, such as unet,vae_decoder."),
+    click.option("--parts", metavar="A,B", help=f"Only these, of: {', '.join(PARTS)}."),
     click.option("--revision", metavar="NAME", help="Branch, tag or commit of a Hub model."),
     click.option("--vae", metavar="PATH", help="Another VAE: a folder or a file."),
     click.option("--lora", "loras", multiple=True, metavar="FILE[:STRENGTH]", help="Repeatable."),
@@ -92,7 +105,7 @@ def spec_options(command: Command, model_required: bool = True, matrix: bool = F
         typed = {field.name: given.pop(field.name) for field in dataclasses.fields(Spec)}
         typed = {name: value for name, value in typed.items() if value not in (None, ())}
         if recipe:
-            from engine_builder.recipe import AXES, read_recipe
+            from engine_builder.cli.recipe import AXES, read_recipe
 
             options = read_recipe(recipe)
             if "matrix" in options and not matrix:

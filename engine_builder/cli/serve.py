@@ -9,8 +9,8 @@ import click
 
 from engine_builder.cli.options import cache_option, runtime_option, sign_option
 from engine_builder.cli.output import silence_libraries
-from engine_builder.errors import needing_extra
-from engine_builder.server.settings import Settings
+from engine_builder.core.errors import needing_packages
+from engine_builder.server.configuration import Configuration
 
 
 @click.command(context_settings={"show_default": True})
@@ -28,9 +28,9 @@ from engine_builder.server.settings import Settings
 @cache_option
 def serve(**given: Any) -> None:
     """Build, hand out and run engines over HTTP."""
-    settings = Settings(log=_log, **given)
+    settings = Configuration(log=_log, **given)
     silence_libraries()
-    with needing_extra("serve"):
+    with needing_packages("serve"):
         from engine_builder.server.app import Service
     Service(settings).listen()
 

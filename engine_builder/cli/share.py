@@ -7,22 +7,21 @@ from typing import Any
 import click
 
 from engine_builder import api
-from engine_builder.build.push import Pusher
 from engine_builder.bundle.write import check_destination, write_bundle
 from engine_builder.cli.build import show_engines
 from engine_builder.cli.matrix import run_matrix
 from engine_builder.cli.options import (
-    cache_option,
+    building_options,
+    common_options,
     json_option,
     matrix_options,
-    no_build_option,
     sign_option,
     spec_options,
 )
-from engine_builder.cli.output import print_json
-from engine_builder.cli.progress import progress
-from engine_builder.errors import InputError, needing_extra
-from engine_builder.matrix.work import Goal
+from engine_builder.cli.output import print_json, print_result, progress
+from engine_builder.core.errors import InputError, needing_packages
+from engine_builder.matrix.distinct import Actions
+from engine_builder.resolve.remotes import Pusher
 from engine_builder.spec import Spec
 
 
@@ -30,9 +29,7 @@ from engine_builder.spec import Spec
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
 @click.option("--no-weights", is_flag=True, help="Leave them out. Baked plans need none on a GPU.")
 @spec_options
-@cache_option
-@no_build_option
-@json_option
+@building_options
 def bundle(
     options: dict[str, Any], out: Path, no_weights: bool, cache_dir: str | None, no_build: bool, as_json: bool
 ) -> None:
@@ -46,23 +43,21 @@ def bundle(
         part: {"key": engine.key, "path": folder / f"{part}.plan", "status": engine.status}
         for part, engine in engines.items()
     }
-    print_json({"bundle": folder, "engines": parts}) if as_json else click.echo(folder)
+    print_result(as_json, {"bundle": folder, "engines": parts}, folder)
 
 
 @click.command()
 @sign_option
 @click.option("--force", is_flag=True, help="Send files that the remote seems to have, to mend it.")
 @matrix_options
-@cache_option
-@no_build_option
-@json_option
+@building_options
 def push(
     options: dict[str, Any], sign_key: str | None, force: bool, cache_dir: str | None, no_build: bool, as_json: bool
 ) -> int:
     """Send a model's engines to --remote, building any that are missing."""
     if "matrix" in options:
-        goal = Goal(build=not no_build, push=True, force=force, sign_key=sign_key)
-        return run_matrix(options, goal, cache_dir, as_json)
+        actions = Actions(build=not no_build, push=True, force=force, sign_key=sign_key)
+        return run_matrix(options, actions, cache_dir, as_json)
     spec = Spec(**options)
     Pusher(spec, sign_key)
     with progress() as listener:
@@ -78,14 +73,13 @@ def push(
 
 @click.command()
 @matrix_options
-@cache_option
-@json_option
+@common_options
 def pull(options: dict[str, Any], cache_dir: str | None, as_json: bool) -> int:
     """Fetch a model's engines from --remote. Never builds."""
     if not options.get("remote"):
         raise InputError("Name where to pull from, with --remote URL.")
     if "matrix" in options:
-        return run_matrix(options, Goal(build=False, pull=True), cache_dir, as_json)
+        return run_matrix(options, Actions(build=False, pull=True), cache_dir, as_json)
     spec = Spec(**options)
     with progress() as listener:
         engines = api.ensure(spec, cache_dir, on_event=listener, build=False)
@@ -98,7 +92,7 @@ def pull(options: dict[str, Any], cache_dir: str | None, as_json: bool) -> int:
 @json_option
 def keygen(file: Path, as_json: bool) -> None:
     """Make a signing key in FILE, and its public key in FILE.pub."""
-    with needing_extra("remote"):
+    with needing_packages("remote"):
         from engine_builder.remote.signing import generate_key
     public = generate_key(file)
-    print_json({"public_key": public}) if as_json else click.echo(public)
+    print_result(as_json, {"public_key": public}, public)

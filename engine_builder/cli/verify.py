@@ -9,10 +9,9 @@ from engine_builder import api
 from engine_builder.cache.inventory import inventory
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import sweep_blobs
-from engine_builder.cli.options import cache_option, json_option, no_build_option, runtime_option, spec_options
-from engine_builder.cli.output import print_json, print_table, silence_libraries
-from engine_builder.cli.progress import progress
-from engine_builder.errors import InputError
+from engine_builder.cli.options import building_options, runtime_option, spec_options
+from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
+from engine_builder.core.errors import InputError
 from engine_builder.spec import Spec
 from engine_builder.target.fit import gpu_to_run_on
 
@@ -22,9 +21,7 @@ from engine_builder.target.fit import gpu_to_run_on
 @click.option("--numerics", is_flag=True, help="Compare each part of MODEL with the torch original.")
 @runtime_option
 @functools.partial(spec_options, model_required=False)
-@cache_option
-@no_build_option
-@json_option
+@building_options
 def verify(
     options: dict[str, Any],
     repair: bool,
@@ -39,11 +36,9 @@ def verify(
         raise InputError(
             "Use `trt-build verify [--repair]` for the whole cache, or `trt-build verify MODEL --numerics`."
         )
-    return (
-        _numerics(Spec(**options), runtime, cache_dir, no_build, as_json)
-        if numerics
-        else _files(Store(cache_dir), repair, as_json)
-    )
+    if numerics:
+        return _numerics(Spec(**options), runtime, cache_dir, no_build, as_json)
+    return _files(Store(cache_dir), repair, as_json)
 
 
 def _files(store: Store, repair: bool, as_json: bool) -> int:
@@ -79,20 +74,14 @@ def _numerics(spec: Spec, runtime: str, cache_dir: str | None, no_build: bool, a
     if as_json:
         print_json({"runtime": runtime, "comparisons": results})
     else:
-        rows = [
-            (
-                r.part,
-                r.output,
-                r.precision,
-                "not finite" if r.relative_error is None else f"{r.relative_error:.1e}",
-                f"{r.limit:.0e}",
-                "ok" if r.ok else "FAILED",
-            )
-            for r in results
-        ]
-        print_table(("Part", "Output", "Precision", "Error", "Limit", ""), rows)
+        print_table(("Part", "Output", "Precision", "Error", "Limit", ""), map(_cells, results))
         click.echo(
             "Relative error against torch in fp32."
             + (" The graphs ran on the CPU; the plans did not run." if runtime == "onnx" else "")
         )
     return int(not all(result.ok for result in results))
+
+
+def _cells(result: Any) -> tuple[str, ...]:
+    error = "not finite" if result.relative_error is None else f"{result.relative_error:.1e}"
+    return result.part, result.output, result.precision, error, f"{result.limit:.0e}", "ok" if result.ok else "FAILED"

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image, ImageOps, PngImagePlugin
 
-from engine_builder.errors import InputError
-from engine_builder.generation.order import Order
+from engine_builder.core.errors import InputError
+from engine_builder.generation.parameters import Parameters
 
 if TYPE_CHECKING:
-    from engine_builder.generation.generate import Picture
+    from engine_builder.generation.generator import Picture
 
 MOST_PIXELS = 64_000_000
 
@@ -38,28 +38,29 @@ def read_image(path: Path, mask: bool = False) -> Image.Image:
     return flat.convert("L" if mask else "RGB")
 
 
-def png_bytes(picture: "Picture", order: Order, extra: Mapping[str, Any]) -> bytes:
+def png_bytes(picture: "Picture", params: Parameters, extra: Mapping[str, Any]) -> bytes:
     """``parameters`` is the text that Stable Diffusion UIs read. ``trt-build`` has the same and more, as JSON."""
     settings = {
         "prompt": picture.prompt,
-        "negative_prompt": order.negative_prompt,
+        "negative_prompt": params.negative_prompt,
         "seed": picture.seed,
         "size": f"{picture.image.width}x{picture.image.height}",
-        "steps": order.steps,
-        "guidance": order.guidance,
-        "scheduler": order.scheduler or picture.scheduler,
-        "clip_skip": order.clip_skip,
-        "task": order.task,
-        "strength": order.noise_share,
-        "upscale": order.upscale,
-        "upscale_strength": order.upscale_strength,
-        "control_scales": list(order.control_scales),
+        "steps": params.steps,
+        "guidance": params.guidance,
+        "scheduler": params.scheduler or picture.scheduler,
+        "clip_skip": params.clip_skip,
+        "task": params.task,
+        "strength": params.noise_share,
+        "upscale": params.upscale,
+        "upscale_strength": params.upscale_strength,
+        "control_scales": list(params.control_scales),
         **extra,
     }
     labels = {"Steps": "steps", "Sampler": "scheduler", "CFG scale": "guidance", "Seed": "seed", "Size": "size"}
     summary = ", ".join(f"{label}: {settings[name]}" for label, name in labels.items())
-    info, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
-    info.add_text("parameters", f"{picture.prompt}\nNegative prompt: {order.negative_prompt}\n{summary}")
+    info = PngImagePlugin.PngInfo()
+    buffer = io.BytesIO()
+    info.add_text("parameters", f"{picture.prompt}\nNegative prompt: {params.negative_prompt}\n{summary}")
     info.add_text("trt-build", json.dumps(settings))
     picture.image.save(buffer, "PNG", pnginfo=info)
     return buffer.getvalue()

@@ -1,66 +1,69 @@
-"""From cells to distinct parts, and which of those are missing."""
+"""From combinations to distinct parts, and which of those are missing."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from engine_builder.build.job import Job
-from engine_builder.build.lookup import lookup
-from engine_builder.build.push import Pusher
-from engine_builder.build.request import resolve
-from engine_builder.build.tier import Tier
 from engine_builder.cache.store import Store
-from engine_builder.errors import CacheMissError, Error, InputError
-from engine_builder.events import Event, Reporter
-from engine_builder.matrix.cells import Cell
-from engine_builder.matrix.work import Goal, Outcome, Row, Work
-from engine_builder.models.plan import Target
-from engine_builder.models.tensors import describe
-from engine_builder.spec import kind_of_part
-from engine_builder.target.choose import choose_target
+from engine_builder.core.errors import CacheMissError, Error, InputError
+from engine_builder.core.events import Event, Reporter
+from engine_builder.matrix.combinations import Combination
+from engine_builder.matrix.distinct import Actions, DistinctPart, Outcome, outcome_of
+from engine_builder.networks.network import describe
+from engine_builder.resolve.jobs import Job, resolve
+from engine_builder.resolve.remotes import Puller, Pusher
+from engine_builder.target.machine import Target, choose_target
 
 
-def local_target(cell: Cell) -> Target:
-    if cell.gpu_type:
-        raise InputError(f'The target tensorrt:{cell.gpu_type} needs --ray. For this machine\'s GPU, write "tensorrt".')
-    return choose_target(cell.spec)
+def local_target(combo: Combination) -> Target:
+    if combo.gpu_type:
+        raise InputError(
+            f'The target tensorrt:{combo.gpu_type} needs --ray. For this machine\'s GPU, write "tensorrt".'
+        )
+    return choose_target(combo.spec)
 
 
-def with_own_key(cells: Sequence[Cell], goal: Goal) -> list[Cell]:
+def with_own_key(combinations: Sequence[Combination], actions: Actions) -> list[Combination]:
     """Check that pushing can work, and trust what this run signs. Files of keys are read here, and not by workers."""
-    pusher = Pusher(cells[0].spec, goal.sign_key)
-    if not goal.dry_run:
+    pusher = Pusher(combinations[0].spec, actions.sign_key)
+    if not actions.dry_run:
         pusher.check_reachable()
     from engine_builder.remote.signing import trusted_keys
 
-    keys = trusted_keys([*map(str, cells[0].spec.trust), *([pusher.signer.public] if pusher.signer else [])])
-    return [Cell(dataclasses.replace(cell.spec, trust=sorted(keys)), cell.gpu_type) for cell in cells]
+    keys = trusted_keys([*map(str, combinations[0].spec.trust), *([pusher.signer.public] if pusher.signer else [])])
+    return [Combination(dataclasses.replace(combo.spec, trust=sorted(keys)), combo.gpu_type) for combo in combinations]
 
 
 def survey(
-    cells: Sequence[Cell], store: Store, goal: Goal, target_of: Callable[[Cell], Target], report: Reporter
-) -> list[Row]:
-    rows: dict[object, Row] = {}
-    tier = Tier(cells[0].spec, store, report) if cells[0].spec.remote and not (goal.pull or goal.force) else None
-    download = not goal.dry_run and (goal.build or bool(cells[0].spec.remote))
-    for cell in cells:
-        model = str(cell.spec.model)
+    combinations: Sequence[Combination],
+    store: Store,
+    actions: Actions,
+    target_of: Callable[[Combination], Target],
+    report: Reporter,
+) -> list[DistinctPart]:
+    distinct: dict[object, DistinctPart] = {}
+    shared = combinations[0].spec
+    puller = Puller(shared, store, report) if shared.remote and not (actions.pull or actions.force) else None
+    download = not actions.dry_run and (actions.build or bool(shared.remote))
+    for combo in combinations:
+        model = str(combo.spec.model)
         try:
-            request = resolve(cell.spec, store.memo, download, _warnings(model, report), target_of(cell))
+            resolved = resolve(combo.spec, store.memo, download, _warnings(model, report), target_of(combo))
         except (Error, OSError) as error:
             outcome = Outcome("missing" if isinstance(error, CacheMissError) else "failed", error=str(error))
-            target = cell.gpu_type or ",".join(cell.spec.gpu) or cell.spec.backend
-            row = Row(models=[model], precision=cell.spec.precision or "", target=target, outcome=outcome)
-            rows.setdefault((row.label, str(error)), row)
+            target = combo.gpu_type or ",".join(combo.spec.gpu) or combo.spec.backend
+            part = DistinctPart(models=[model], precision=combo.spec.precision or "", target=target, outcome=outcome)
+            distinct.setdefault((part.label, str(error)), part)
             continue
-        for job in request.jobs.values():
+        for job in resolved.jobs.values():
             identity = (job.key.id, model if job.awaits_download else None)
-            if identity not in rows:
-                rows[identity] = _row(cell, job, _look(job, store, tier, goal, cell, report))
-            elif model not in rows[identity].models:
-                rows[identity].models.append(model)
-        if not goal.dry_run:
+            if identity not in distinct:
+                outcome = outcome_of(job, combo.spec, store, puller, actions, report, ensure=False)
+                distinct[identity] = _distinct_part(combo, job, outcome)
+            elif model not in distinct[identity].models:
+                distinct[identity].models.append(model)
+        if not actions.dry_run:
             store.memo.save()
-    return list(rows.values())
+    return list(distinct.values())
 
 
 def _warnings(model: str, report: Reporter) -> Reporter:
@@ -73,39 +76,17 @@ def _warnings(model: str, report: Reporter) -> Reporter:
     return Reporter(forward)
 
 
-def _look(job: Job, store: Store, tier: Tier | None, goal: Goal, cell: Cell, report: Reporter) -> Outcome:
-    if job.awaits_download:
-        return Outcome("missing")
-    engine = lookup(store, job)
-    if (goal.push or not engine) and tier and (manifest := tier.find(job)):
-        return Outcome("cached", manifest.key.id)
-    if not engine:
-        return Outcome("missing", job.key.id)
-    if not goal.dry_run:
-        store.record_use(engine.key)
-        try:
-            if goal.push:
-                Pusher(cell.spec, goal.sign_key, goal.force).push_plans(store, [job], report)
-        except (Error, OSError) as error:
-            return Outcome("failed", engine.key, str(error))
-    return Outcome("cached", engine.key)
-
-
-def _row(cell: Cell, job: Job, outcome: Outcome) -> Row:
-    work = Work(
-        spec=dataclasses.replace(cell.spec, parts=kind_of_part(job.part)),
-        part=job.part,
-        gpu_type=cell.gpu_type,
-        memory_bytes=job.memory_bytes,
-        graph=job.graph_key.id,
-    )
-    return Row(
-        models=[str(cell.spec.model)],
+def _distinct_part(combo: Combination, job: Job, outcome: Outcome) -> DistinctPart:
+    alone = Combination(dataclasses.replace(combo.spec, parts=job.network.KIND or job.part), combo.gpu_type)
+    return DistinctPart(
+        models=[str(combo.spec.model)],
         part=job.part,
         precision=job.precision,
         ranges=[describe(profile) for profile in job.profiles],
         target=job.target.gpu or ",".join(job.target.capabilities),
         disk_bytes=job.disk_bytes,
         outcome=outcome,
-        work=work if outcome.status == "missing" else None,
+        combination=alone if outcome.status == "missing" else None,
+        memory_bytes=job.memory_bytes,
+        graph=job.graph_key.id,
     )

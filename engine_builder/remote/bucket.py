@@ -13,7 +13,7 @@ import obstore
 import obstore.exceptions
 import obstore.store
 
-from engine_builder.errors import InputError, RemoteError
+from engine_builder.core.errors import InputError, RemoteError
 
 _SLOWEST = 250_000
 """Bytes a second. A transfer that is slower overall is given up."""
@@ -24,7 +24,9 @@ _SCHEMES = ("s3", "gs", "az", "abfs", "abfss", "http", "https", "file")
 class Bucket:
     def __init__(self, url: str) -> None:
         scheme, has_scheme, _ = url.partition("://")
-        self.name = re.sub(r"//[^/]*@|\?.*", lambda match: "//" * match[0].startswith("//"), url)  # with no secrets
+        self.name = re.sub(
+            r"//[^/]*@|\?.*", lambda match: "//" if match[0].startswith("//") else "", url
+        )  # with no secrets
         if has_scheme and scheme not in _SCHEMES:
             raise InputError(f"--remote {self.name} must be a folder, or start with one of: {', '.join(_SCHEMES)}.")
         self._url = url if has_scheme else Path(url).expanduser().absolute().as_uri()

@@ -14,9 +14,8 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from engine_builder.cache.key import digest_of
-from engine_builder.cache.manifest import Manifest
-from engine_builder.errors import InputError
+from engine_builder.cache.store import Manifest, digest_of
+from engine_builder.core.errors import InputError
 
 _PREFIX = "ed25519:"
 _LONGEST_KEY_FILE = 100_000
@@ -41,7 +40,8 @@ class Signer:
             raise InputError(
                 f"{path} is not an unencrypted Ed25519 private key in PEM form. Make one: trt-build keygen FILE"
             )
-        self._key, self.public = key, _PREFIX + base64.b64encode(key.public_key().public_bytes_raw()).decode()
+        self._key = key
+        self.public = _PREFIX + base64.b64encode(key.public_key().public_bytes_raw()).decode()
 
     def sign(self, manifest: Manifest) -> dict[str, bytes]:
         return {self.public: self._key.sign(_message(manifest))}
@@ -90,7 +90,8 @@ def valid_signatures(data: bytes, manifest: Manifest, among: Collection[str] | N
         signatures = msgspec.json.decode(data, type=_Signed).signatures
     except msgspec.DecodeError:
         return {}
-    valid, message = {}, _message(manifest)
+    valid = {}
+    message = _message(manifest)
     for key in [key for key in signatures if among is None or key in among][:64]:
         with contextlib.suppress(InvalidSignature, ValueError):
             _public_key(key).verify(signatures[key], message)

@@ -5,22 +5,22 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 
-from engine_builder.cache.key import Key
-from engine_builder.cache.manifest import FORMAT, LARGEST_MANIFEST, Blob, DamageError, Manifest
 from engine_builder.cache.scratch import scratch_folder
-from engine_builder.cache.store import Store
-from engine_builder.errors import DamagedEngineError, RemoteError
-from engine_builder.events import Reporter
+from engine_builder.cache.store import FORMAT, LARGEST_MANIFEST, Blob, DamageError, Key, Manifest, Store
+from engine_builder.core.errors import DamagedEngineError, RemoteError
+from engine_builder.core.events import Reporter
+from engine_builder.core.units import format_bytes
 from engine_builder.remote.bucket import Bucket
 from engine_builder.remote.signing import Signer, trusted_keys, valid_signatures
-from engine_builder.units import format_bytes
 
 _MOST_VARIANTS = 64
 
 
 class Remote:
     def __init__(self, url: str, trust: Iterable[str], allow_unsigned: bool) -> None:
-        self.bucket, self._trusted, self._allow_unsigned = Bucket(url), trusted_keys(trust), allow_unsigned
+        self.bucket = Bucket(url)
+        self._trusted = trusted_keys(trust)
+        self._allow_unsigned = allow_unsigned
 
     def manifest(self, group: str, key_id: str) -> Manifest | None:
         """Raises ``DamageError`` for one that is garbled, filed under another key, or not signed by a trusted key."""
@@ -44,13 +44,16 @@ class Remote:
 
     def pull(self, store: Store, manifest: Manifest, report: Reporter, part: str) -> None:
         """Each file is checked as it arrives, and nothing enters the cache unless all of them pass."""
-        total, done, files = sum(blob.size for blob in manifest.blobs.values()), 0, {}
+        total = sum(blob.size for blob in manifest.blobs.values())
+        done = 0
+        files = {}
         if total > shutil.disk_usage(store.existing_ancestor()).free:
             raise DamageError(f"its {format_bytes(total)} do not fit on the cache's disk")
         report("started", part, "pull", format_bytes(total))
-        with scratch_folder(store) as scratch:
+        with scratch_folder(store.scratch) as scratch:
             for index, (role, blob) in enumerate(manifest.blobs.items()):
-                files[role], digest = scratch / f"pulled{index}", hashlib.sha256()
+                files[role] = scratch / f"pulled{index}"
+                digest = hashlib.sha256()
                 with files[role].open("wb") as file:
                     try:
                         for piece in self.bucket.stream(_blob_name(blob), blob.size):
@@ -79,7 +82,8 @@ class Remote:
         return bool(missing) or data != stored
 
     def _upload(self, store: Store, manifest: Manifest, blobs: list[Blob], report: Reporter, part: str) -> None:
-        total, done = sum(blob.size for blob in blobs), 0
+        total = sum(blob.size for blob in blobs)
+        done = 0
 
         def on_progress(count: int) -> None:
             nonlocal done

@@ -1,1 +1,1 @@
-"""The loader, its two runtimes and the diffusers adapter."""
+"""The loader and its two runtimes. Nothing here imports diffusers or transformers."""

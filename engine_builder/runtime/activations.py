@@ -20,7 +20,8 @@ class Activations:
         if needed != self.size:
             self._free()
             self._block = self._device.allocate((needed,), torch.uint8)
-            self.address, self.size = self._block.data_ptr(), needed
+            self.address = self._block.data_ptr()
+            self.size = needed
         self._needs[user] = size
 
     def release(self, user: object) -> None:
@@ -30,4 +31,6 @@ class Activations:
 
     def _free(self) -> None:
         self._device.drain()
-        self._block, self.address, self.size = None, 0, 0
+        self._block = None
+        self.address = 0
+        self.size = 0

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from engine_builder.errors import Error
-from engine_builder.models.plan import Plan
+from engine_builder.core.errors import Error
+from engine_builder.plans.plan import Plan
 from engine_builder.runtime.activations import Activations
 from engine_builder.runtime.device import Device
 from engine_builder.runtime.runner import torch_type
@@ -17,17 +17,22 @@ from engine_builder.runtime.runner import torch_type
 
 class Binding:
     def __init__(self, plan: Plan, context: Any, logger: Any, device: Device, activations: Activations) -> None:
-        self._plan, self._context, self._logger = plan, context, logger
-        self._device, self._activations = device, activations
+        self._plan = plan
+        self._context = context
+        self._logger = logger
+        self._device = device
+        self._activations = activations
         self._inputs: list[torch.Tensor] = []
         self._outputs: list[torch.Tensor] = []
-        self._need, self._memory = 0, (0, 0)
+        self._need = 0
+        self._memory = (0, 0)
         self._graph: Any = None
         self._captures = plan.target.backend == "tensorrt"  # TensorRT-RTX captures by itself
         self._runs = 0
 
     def bind(self, profile: int, axes: Mapping[str, int], weights: Mapping[str, torch.Tensor]) -> None:
-        plan, context = self._plan, self._context
+        plan = self._plan
+        context = self._context
         if profile:
             self._check(
                 self._device.enqueue(lambda stream: context.set_optimization_profile_async(profile, stream)),
@@ -71,7 +76,8 @@ class Binding:
 
     def _point_at_activations(self) -> None:
         self._activations.reserve(self, self._need)
-        self._graph, self._runs = None, 0
+        self._graph = None
+        self._runs = 0
         self._memory = self._activations.address, self._activations.size
         self._context.set_device_memory(*self._memory)
 
@@ -82,5 +88,6 @@ class Binding:
     def close(self) -> None:
         self._device.drain()
         self._graph = self._context = None
-        self._inputs, self._outputs = [], []
+        self._inputs = []
+        self._outputs = []
         self._activations.release(self)

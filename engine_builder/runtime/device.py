@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import cuda
 
-from engine_builder.errors import UnsupportedSystemError
+from engine_builder.core.errors import UnsupportedSystemError
 
 ALIGNMENT = 256
 
@@ -25,11 +25,13 @@ class Device:
             raise UnsupportedSystemError(
                 f"torch {torch.__version__} cannot use the GPU. Install a CUDA build of torch, or use --runtime onnx."
             )
-        self.index, self.torch = index, torch_device(index)
+        self.index = index
+        self.torch = torch_device(index)
         self.side = cuda.Stream(index)
         """TensorRT synchronizes when it is given the default stream, and cannot capture on it, so it gets this one."""
         self._caller = cuda.current_stream(index)
-        self._ready, self._done = cuda.Event(), cuda.Event()
+        self._ready = cuda.Event()
+        self._done = cuda.Event()
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         return cuda.device(self.index)

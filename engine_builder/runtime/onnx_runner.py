@@ -8,11 +8,10 @@ import onnx
 import onnxruntime
 import torch
 
-from engine_builder.errors import InputError, UnsupportedSystemError
-from engine_builder.models.clip import Clip
-from engine_builder.models.plan import Engine, WeightInput
-from engine_builder.runtime.files import verified
+from engine_builder.core.errors import InputError, UnsupportedSystemError
+from engine_builder.plans.plan import Engine, WeightInput
 from engine_builder.runtime.runner import Call, torch_type
+from engine_builder.runtime.verified import verified
 
 
 class OnnxRunner:
@@ -42,14 +41,13 @@ class OnnxRunner:
         engine = self._engine
 
         def call(values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            if (
-                isinstance(engine.network, Clip)
-                and not 0 <= values[0].min() <= values[0].max() < engine.network.vocab_size
-            ):
-                raise InputError(f"{engine.part}: token ids must be below {engine.network.vocab_size}.")
+            inputs = dict(zip((tensor.name for tensor in engine.inputs), values, strict=True))
+            try:
+                engine.network.check_values(inputs)
+            except InputError as error:
+                raise InputError(f"{engine.part}: {error}") from None
             feeds = {
-                t.name: _array(value.to(torch_type(t.dtype)).expand(t.shape(axes)))
-                for t, value in zip(engine.inputs, values, strict=True)
+                t.name: _array(inputs[t.name].to(torch_type(t.dtype)).expand(t.shape(axes))) for t in engine.inputs
             }
             results = self._session.run([tensor.name for tensor in engine.outputs], feeds | self._weights)
             return [torch.from_numpy(result).to(torch_type(engine.precision)) for result in results]
@@ -69,7 +67,9 @@ def _array(value: torch.Tensor) -> Any:
 
 
 def widen_bf16(model: onnx.ModelProto) -> onnx.ModelProto:
-    graph, narrow, wide = model.graph, onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT
+    graph = model.graph
+    narrow = onnx.TensorProto.BFLOAT16
+    wide = onnx.TensorProto.FLOAT
     for value in (*graph.input, *graph.output, *graph.value_info):
         if value.type.tensor_type.elem_type == narrow:
             value.type.tensor_type.elem_type = wide

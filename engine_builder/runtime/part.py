@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from engine_builder.errors import Error, ShapeError
-from engine_builder.models.fit import choose_profile, read_axes
-from engine_builder.models.plan import Engine
+from engine_builder.core.errors import Error, ShapeError
+from engine_builder.plans.plan import Engine
+from engine_builder.plans.shapes import choose_profile, read_axes
 from engine_builder.runtime.runner import Call, Runner
 from engine_builder.spec import Spec
 
@@ -21,7 +21,8 @@ class Part:
     def __init__(self, engine: Engine, runner: Runner, spec: Spec, lock: threading.RLock) -> None:
         self.engine = engine
         self._runner: Runner | None = runner
-        self._spec, self._lock = spec, lock
+        self._spec = spec
+        self._lock = lock
         self._inputs = [tensor.name for tensor in engine.inputs]
         self._outputs = [tensor.name for tensor in engine.outputs]
         self._calls: dict[tuple[torch.Size, ...], Call] = {}
@@ -55,7 +56,8 @@ class Part:
         runner = self._open_runner()
         axes = read_axes(self.engine, shapes)
         profile = choose_profile(self.engine.part, self.engine.profiles, axes, self._spec)
-        rows, allowed = axes["batch"], self.engine.profiles[profile]["batch"]
+        rows = axes["batch"]
+        allowed = self.engine.profiles[profile]["batch"]
         if rows in allowed:
             call = runner.prepare(profile, axes)
         else:
@@ -84,7 +86,10 @@ class Part:
         return latest
 
     def _close(self) -> None:
-        runner, self._runner, self._calls, self._latest = self._runner, None, {}, threading.local()
+        runner = self._runner
+        self._runner = None
+        self._calls = {}
+        self._latest = threading.local()
         if runner:
             runner.close()
 

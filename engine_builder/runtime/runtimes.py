@@ -1,14 +1,12 @@
 """Choose a runtime, having checked that this machine can run it."""
 
 from collections.abc import Iterable
-from typing import Protocol
 
 import torch
 
 from engine_builder.cache.hints import Hint
-from engine_builder.cache.key import Key
-from engine_builder.cache.layout import Layout
-from engine_builder.models.plan import Engine
+from engine_builder.cache.store import Key, Store
+from engine_builder.plans.plan import Engine
 from engine_builder.runtime.activations import Activations
 from engine_builder.runtime.device import Device
 from engine_builder.runtime.runner import Runner
@@ -16,23 +14,11 @@ from engine_builder.runtime.tensorrt_runner import TensorRtRunner
 from engine_builder.target.fit import check_fit, gpu_to_run_on
 
 
-class Runtime(Protocol):
-    name: str
-    device: torch.device
-    gpu: int | None
-
-    @property
-    def activation_bytes(self) -> int: ...
-
-    def open(self, engine: Engine) -> Runner: ...
-
-
 class OnnxRuntime:
-    name, activation_bytes = "onnx", 0
-
-    def __init__(self) -> None:
-        self.device = torch.device("cpu")
-        self.gpu: int | None = None
+    name = "onnx"
+    device = torch.device("cpu")
+    gpu = None
+    activation_bytes = 0
 
     def open(self, engine: Engine) -> Runner:
         from engine_builder.runtime.onnx_runner import OnnxRunner
@@ -43,14 +29,15 @@ class OnnxRuntime:
 class TensorRtRuntime:
     name = "tensorrt"
 
-    def __init__(self, engines: Iterable[Engine], index: int, any_driver: bool, cache: Layout | None) -> None:
-        self._gpu, self._cache = gpu_to_run_on(index), cache
+    def __init__(self, engines: Iterable[Engine], index: int, any_driver: bool, cache: Store | None) -> None:
+        self._gpu = gpu_to_run_on(index)
+        self._cache = cache
         for engine in engines:
             check_fit(engine.target, self._gpu, any_driver)
         self._device = Device(index)
         self._activations = Activations(self._device)
         self.device = self._device.torch
-        self.gpu: int | None = index
+        self.gpu = index
 
     @property
     def activation_bytes(self) -> int:
@@ -66,3 +53,6 @@ class TensorRtRuntime:
         }
         kernels = Hint(self._cache, Key("kernels", identity)) if self._cache else None
         return TensorRtRunner(engine, self._device, self._activations, kernels)
+
+
+Runtime = OnnxRuntime | TensorRtRuntime

@@ -7,16 +7,14 @@ from typing import Any
 import torch
 
 from engine_builder.cache.hints import Hint
-from engine_builder.errors import Error
-from engine_builder.models.plan import Engine, WeightInput
+from engine_builder.core.errors import Error
+from engine_builder.plans.plan import Engine, WeightInput
 from engine_builder.runtime.activations import Activations
 from engine_builder.runtime.binding import Binding
 from engine_builder.runtime.device import Device
-from engine_builder.runtime.files import verified
 from engine_builder.runtime.runner import Call, torch_type
-from engine_builder.target.builders import import_builder
-from engine_builder.target.libraries import load_library
-from engine_builder.target.logger import make_logger
+from engine_builder.runtime.verified import verified
+from engine_builder.target.bindings import import_builder, load_library, make_logger
 
 KEPT_SHAPES = 4
 """For each part: enough for two sizes, each with and without guidance."""
@@ -24,7 +22,10 @@ KEPT_SHAPES = 4
 
 class TensorRtRunner:
     def __init__(self, engine: Engine, device: Device, activations: Activations, kernels: Hint | None) -> None:
-        self._plan, self._device, self._activations, self._kernels = engine, device, activations, kernels
+        self._plan = engine
+        self._device = device
+        self._activations = activations
+        self._kernels = kernels
         self._bindings: OrderedDict[object, Binding] = OrderedDict()
         self._weights: dict[str, torch.Tensor] = {}
         self._kernel_cache: Any = None
@@ -55,7 +56,9 @@ class TensorRtRunner:
         return result
 
     def prepare(self, profile: int, axes: Mapping[str, int]) -> Call:
-        key, device, bindings = (profile, *sorted(axes.items())), self._device, self._bindings
+        key = (profile, *sorted(axes.items()))
+        device = self._device
+        bindings = self._bindings
 
         def call(values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             with device.current():
@@ -86,7 +89,8 @@ class TensorRtRunner:
         self._weights[weight.name].copy_(value)
 
     def _check_format(self, weight: WeightInput) -> None:
-        formats, found = self._trt.TensorFormat, self._engine.get_tensor_format(weight.name)
+        formats = self._trt.TensorFormat
+        found = self._engine.get_tensor_format(weight.name)
         if found not in ((formats.HWC8, formats.HWC) if weight.channels_last else (formats.LINEAR,)):
             raise Error(
                 f"{self._plan.part}: the plan takes {weight.name} as {found}, which is not the layout it was built for."

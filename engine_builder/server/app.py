@@ -11,25 +11,27 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPBearer
 
 from engine_builder.cache.store import Store
-from engine_builder.errors import Error
+from engine_builder.core.errors import Error
 from engine_builder.remote.signing import Signer
 from engine_builder.server.bodies import Refusal
 from engine_builder.server.builds import Builds
+from engine_builder.server.configuration import Configuration
+from engine_builder.server.generations import Generations
 from engine_builder.server.guard import Guard
 from engine_builder.server.metrics import Metrics
-from engine_builder.server.painter import Painter
 from engine_builder.server.refusals import handle_errors
-from engine_builder.server.remote import remote_routes
+from engine_builder.server.remote_routes import remote_routes
 from engine_builder.server.routes import build_routes, other_routes
-from engine_builder.server.settings import Settings
 
 
 class Service(uvicorn.Server):
-    def __init__(self, settings: Settings) -> None:
-        store, signer = Store(settings.cache_dir), Signer(settings.sign_key) if settings.sign_key else None
-        self._settings, metrics = settings, Metrics(store)
+    def __init__(self, settings: Configuration) -> None:
+        store = Store(settings.cache_dir)
+        signer = Signer(settings.sign_key) if settings.sign_key else None
+        self._settings = settings
+        metrics = Metrics(store)
         self._builds = Builds(settings, metrics)
-        self._painter = Painter(settings, self._builds, metrics)
+        self._generations = Generations(settings, self._builds, metrics)
         app = FastAPI(
             title="trt-build",
             version=importlib.metadata.version("trt-build"),
@@ -39,14 +41,15 @@ class Service(uvicorn.Server):
             dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.token else [],
         )
         app.include_router(build_routes(settings, self._builds))
-        app.include_router(other_routes(store, self._painter, metrics))
+        app.include_router(other_routes(store, self._generations, metrics))
         app.include_router(remote_routes(store, signer))
         app.add_middleware(Guard, settings=settings)
         handle_errors(app)
         super().__init__(uvicorn.Config(app, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=5))
 
     def listen(self) -> None:
-        host, port = self._settings.host, self._settings.port
+        host = self._settings.host
+        port = self._settings.port
         try:
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
@@ -58,5 +61,5 @@ class Service(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The work is cancelled first, so that those who wait for it are told."""
-        await asyncio.gather(run_in_threadpool(self._builds.close), run_in_threadpool(self._painter.close))
+        await asyncio.gather(run_in_threadpool(self._builds.close), run_in_threadpool(self._generations.close))
         await super().shutdown(sockets)

@@ -1,12 +1,11 @@
-"""The JSON that goes in and out. These give types to OpenAPI; ``Spec`` and ``Order`` check the values."""
+"""The JSON that goes in and out. These give types to OpenAPI; ``Spec`` and ``Parameters`` check the values."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from engine_builder.generation.order import MOST_PROMPTS, MOST_STEPS, Order
-from engine_builder.sizes import LARGEST_SIDE
-from engine_builder.spec import LARGEST_BATCH, Spec
+from engine_builder.generation.parameters import MOST_PROMPTS, MOST_STEPS, Parameters
+from engine_builder.spec import LARGEST_BATCH, LARGEST_SIDE, Spec
 
 MOST_IMAGES = 16
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -56,14 +55,14 @@ class GenerateBody(SpecBody):
     prompts: list[str] = Field(description=f"Up to {MOST_PROMPTS}, making up to {MOST_IMAGES} images in all.")
     negative_prompt: str = ""
     size: _Size = None
-    steps: int = Field(Order.steps, description=f"Up to {MOST_STEPS}.")
-    guidance: float = Order.guidance
+    steps: int = Field(Parameters.steps, description=f"Up to {MOST_STEPS}.")
+    guidance: float = Parameters.guidance
     seed: int | None = Field(None, description="Of the first image; the others count up. Default: random.")
     scheduler: str | None = None
-    count: int = Field(Order.count, description="Images for each prompt.")
-    clip_skip: int = Order.clip_skip
-    upscale: float = Order.upscale
-    upscale_strength: float = Order.upscale_strength
+    count: int = Field(Parameters.count, description="Images for each prompt.")
+    clip_skip: int = Parameters.clip_skip
+    upscale: float = Parameters.upscale
+    upscale_strength: float = Parameters.upscale_strength
 
 
 class Problem(BaseModel):

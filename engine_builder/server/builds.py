@@ -4,22 +4,21 @@ import os
 import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+import weakref
 
 import msgspec
 
 from engine_builder import api
+from engine_builder.api import Engines
 from engine_builder.cache.hints import Hint
-from engine_builder.cache.key import Key, digest_of
-from engine_builder.cache.layout import Layout
-from engine_builder.engines import Engines
-from engine_builder.errors import BuildError, CacheMissError, CancelledError, Error
-from engine_builder.server.build import Build
+from engine_builder.cache.store import Key, Store, digest_of
+from engine_builder.core.errors import BuildError, CacheMissError, CancelledError, Error
+from engine_builder.server.build_state import Build
+from engine_builder.server.configuration import Configuration
+from engine_builder.server.keyed_lock import KeyedLock
 from engine_builder.server.metrics import Metrics
 from engine_builder.server.policy import admit
 from engine_builder.server.refusals import BusyError
-from engine_builder.server.settings import Settings
-from engine_builder.server.turns import Turns
 from engine_builder.spec import Spec
 
 _REMEMBERED = 1000
@@ -27,17 +26,21 @@ _LOST = "The build did not finish, or its engines have left the cache. Post it a
 
 
 class Builds:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._metrics, self._closed = settings, metrics, False
+    def __init__(self, settings: Configuration, metrics: Metrics) -> None:
+        self._settings = settings
+        self._metrics = metrics
+        self._closed = False
         self._builds: dict[str, Build] = {}
-        self._pool = ThreadPoolExecutor(settings.max_builds)
-        self._state, self._turns = threading.Lock(), Turns()
+        self._slots = threading.Semaphore(settings.max_builds)
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._state = threading.Lock()
+        self._lock = KeyedLock()
         metrics.queue.labels("builds").set_function(self._active)
 
     async def submit(self, spec: Spec) -> Build:
         """Bad input is raised here, and a hit is done at once. Weights may be read, so this can take seconds."""
         build = Build(digest_of(repr(spec))[:32])
-        return await self._turns.take(build.id, lambda: self._submit(build, spec))
+        return await self._lock.run(build.id, lambda: self._submit(build, spec))
 
     def _submit(self, build: Build, spec: Spec) -> Build:
         if (shared := self._builds.get(build.id)) and shared.active and not shared.cancel.is_set():
@@ -50,7 +53,9 @@ class Builds:
                 build.end(engines)
             else:
                 self._check_room(spec)
-                self._pool.submit(self._run, build, spec)
+                thread = threading.Thread(target=self._wait, args=(build, spec))
+                self._threads.add(thread)
+                thread.start()
             self._remember(build)
         self._request(build.id).merge(lambda stored: msgspec.json.encode(spec))
         return build
@@ -79,7 +84,8 @@ class Builds:
             self._closed = True
         for build in list(self._builds.values()):
             self.cancel(build)
-        self._pool.shutdown()
+        for thread in list(self._threads):
+            thread.join()
 
     def _active(self) -> int:
         return sum(build.active for build in list(self._builds.values()))
@@ -99,15 +105,22 @@ class Builds:
             del self._builds[old.id]
 
     def _request(self, build_id: str) -> Hint:
-        return Hint(Layout(self._settings.cache_dir), Key("request", {"id": build_id}))
+        return Hint(Store(self._settings.cache_dir), Key("request", {"id": build_id}))
+
+    def _wait(self, build: Build, spec: Spec) -> None:
+        """For a place under ``--max-builds``. The parts are then built by the one pool, which shares out the memory."""
+        with self._slots:
+            self._run(build, spec)
 
     def _run(self, build: Build, spec: Spec) -> None:
         with self._state:
             if not build.active:
                 return
             build.status = "running"
-        started, outcome = time.monotonic(), self._attempt(build, spec)
-        seconds, stages = time.monotonic() - started, build.stage_seconds
+        started = time.monotonic()
+        outcome = self._attempt(build, spec)
+        seconds = time.monotonic() - started
+        stages = build.stage_seconds
         for step, time_taken in stages.items():
             self._metrics.stage_seconds.labels(*step).observe(time_taken)
         if not isinstance(outcome, Error):

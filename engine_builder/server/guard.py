@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine_builder.server.configuration import Configuration, is_loopback
 from engine_builder.server.refusals import refusal
-from engine_builder.server.settings import Settings, is_loopback
 
 LARGEST_BODY = 1_000_000
 _OPEN = ("/health", "/docs", "/openapi.json")
@@ -19,8 +19,9 @@ _OPEN = ("/health", "/docs", "/openapi.json")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._settings = RequestBodyLimitMiddleware(app, LARGEST_BODY), settings
+    def __init__(self, app: ASGIApp, settings: Configuration) -> None:
+        self._app = RequestBodyLimitMiddleware(app, LARGEST_BODY)
+        self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
@@ -40,7 +41,8 @@ class Guard:
         self._settings.log(line | {"request_seconds": round(time.perf_counter() - started, 4)})
 
     def _refusal(self, scope: Scope) -> Response | None:
-        headers, token = Headers(scope=scope), self._settings.token
+        headers = Headers(scope=scope)
+        token = self._settings.token
         if is_loopback(self._settings.host):
             # A web page can reach loopback: by pointing its own name here, or by posting across sites.
             port = _local_port(headers.get("host", ""))

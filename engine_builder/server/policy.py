@@ -1,38 +1,30 @@
 """Which models and files a request may name."""
 
-import dataclasses
 import fnmatch
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine_builder.cache.layout import names_in
 from engine_builder.checkpoints.hub import HUB_ID
-from engine_builder.errors import InputError
-from engine_builder.models.family import aliases
-from engine_builder.server.settings import Settings
-from engine_builder.spec import Spec
+from engine_builder.core.errors import InputError
+from engine_builder.core.files import names_in
+from engine_builder.families.registry import FAMILIES
+from engine_builder.server.configuration import Configuration
+from engine_builder.spec import CODE, Spec, map_paths
 
 
-def admit(options: Mapping[str, Any], settings: Settings) -> Spec:
+def admit(options: Mapping[str, Any], settings: Configuration) -> Spec:
     """The spec, with each file's name replaced by its place in the models folder."""
     spec = Spec(**options)
-    for name in ("plugins", "remote", "trust", "allow_unsigned"):
+    for name in CODE:
         if getattr(spec, name):
             raise InputError(f"A request may not set {name}: plugins and plans from elsewhere are code.")
-    return dataclasses.replace(
-        spec,
-        model=_model(str(spec.model), settings),
-        vae=spec.vae and _file(str(spec.vae), settings),
-        tokenizer=spec.tokenizer and _file(str(spec.tokenizer), settings),
-        loras=[(_file(lora.path, settings), lora.strength) for lora in spec.loras],
-        controlnets=[_file(str(name), settings) for name in spec.controlnets],
-    )
+    return map_paths(spec, lambda name, path: (_model if name == "model" else _file)(path, settings))
 
 
-def _model(name: str, settings: Settings) -> str:
-    if name in aliases():
+def _model(name: str, settings: Configuration) -> str:
+    if name in FAMILIES:
         return name
     if path := _inside(name, settings.models_dir):
         return path
@@ -41,12 +33,12 @@ def _model(name: str, settings: Settings) -> str:
     if allowed and HUB_ID.fullmatch(name) and not os.path.lexists(name):
         return name
     raise InputError(
-        f"{name[:200]!r} is not a model of this server. Name an alias ({', '.join(aliases())}), "
+        f"{name[:200]!r} is not a model of this server. Name an alias ({', '.join(FAMILIES)}), "
         "a model inside its --models-dir, or a Hub id that its --allow-hub permits."
     )
 
 
-def _file(name: str, settings: Settings) -> str:
+def _file(name: str, settings: Configuration) -> str:
     if path := _inside(name, settings.models_dir):
         return path
     raise InputError(f"{name[:200]!r} is not inside this server's --models-dir.")

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from engine_builder.errors import CacheMissError, CancelledError, Error, InputError, UnsupportedSystemError
+from engine_builder.core.errors import CacheMissError, CancelledError, Error, InputError, UnsupportedSystemError
 
 _RETRY_AFTER = 10
 

@@ -13,18 +13,18 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from engine_builder.cache.store import Store
-from engine_builder.listing import list_entries
+from engine_builder.resolve.listing import list_entries
 from engine_builder.server.bodies import BuildState, GenerateBody, Images, SpecBody
-from engine_builder.server.build import Build
+from engine_builder.server.build_state import Build
 from engine_builder.server.builds import Builds
+from engine_builder.server.configuration import Configuration
+from engine_builder.server.generations import Generations
 from engine_builder.server.metrics import Metrics
-from engine_builder.server.painter import Painter
 from engine_builder.server.policy import admit
 from engine_builder.server.refusals import Json
-from engine_builder.server.settings import Settings
 
 
-def build_routes(settings: Settings, builds: Builds) -> APIRouter:
+def build_routes(settings: Configuration, builds: Builds) -> APIRouter:
     router = APIRouter(prefix="/builds", tags=["builds"])
 
     def known(id: str) -> Build:
@@ -61,7 +61,7 @@ def build_routes(settings: Settings, builds: Builds) -> APIRouter:
     return router
 
 
-def other_routes(store: Store, painter: Painter, metrics: Metrics) -> APIRouter:
+def other_routes(store: Store, generations: Generations, metrics: Metrics) -> APIRouter:
     router = APIRouter()
 
     @router.post("/generate", response_model=Images)
@@ -71,7 +71,7 @@ def other_routes(store: Store, painter: Painter, metrics: Metrics) -> APIRouter:
         watcher = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
         watcher.add_done_callback(lambda _: gone.set())
         try:
-            result = await painter.paint(body, gone)
+            result = await generations.generate(body, gone)
         finally:
             watcher.cancel()
         request.scope["log"] |= {name: result[name] for name in ("runtime", "seconds", "images_per_second")}

@@ -1,20 +1,18 @@
 """Whether a plan can run on this machine."""
 
-from engine_builder.errors import UnsupportedSystemError
-from engine_builder.models.plan import Target
+from engine_builder.core.errors import UnsupportedSystemError
 from engine_builder.spec import RTX_GPUS
-from engine_builder.target import builders, choose, gpus
-from engine_builder.target.gpus import Gpu
+from engine_builder.target.machine import LEAST_DRIVER, Gpu, Target, detect, gpu_at, required, tensorrt_target, unserved
 
 
 def check_fit(target: Target, gpu: Gpu, any_driver: bool) -> None:
-    builder = choose.required(target.backend)
+    builder = required(target.backend)
     if target.backend == "rtx":
         if gpu.capability not in RTX_GPUS:
-            raise UnsupportedSystemError(choose.unserved(gpu))
+            raise UnsupportedSystemError(unserved(gpu))
         here = Target(backend="rtx", version=builder.version, capabilities=(gpu.capability,))
     else:
-        here = choose.tensorrt_target(gpu)
+        here = tensorrt_target(gpu)
     fields = ("version", "gpu", "multiprocessors", "cuda", "os", "cpu", *(() if any_driver else ("driver",)))
     differences = [
         f"{name} {getattr(target, name)}, here {getattr(here, name)}"
@@ -29,16 +27,16 @@ def check_fit(target: Target, gpu: Gpu, any_driver: bool) -> None:
             "Build it again for this one."
         )
     if builder.cuda and gpu.cuda < builder.cuda:
-        least = builders.LEAST_DRIVER[builder.cuda]
+        least = LEAST_DRIVER[builder.cuda]
         raise UnsupportedSystemError(
             f"This {target.product} needs driver {least} or later, and {gpu.driver} is installed. See: trt-build doctor"
         )
 
 
 def gpu_to_run_on(index: int) -> Gpu:
-    if not (found := gpus.detect()).devices:
+    if not (found := detect()).devices:
         raise UnsupportedSystemError(
             f"There is no GPU to run TensorRT plans on: {found.problem}. To try the engines on the CPU, "
             "use --runtime onnx."
         )
-    return choose.device(index)
+    return gpu_at(index)

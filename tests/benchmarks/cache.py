@@ -16,9 +16,8 @@ import msgspec
 
 import engine_builder as eb
 from engine_builder.cache.inventory import inventory
-from engine_builder.cache.manifest import Blob
 from engine_builder.cache.scratch import scratch_folder
-from engine_builder.cache.store import Store
+from engine_builder.cache.store import Blob, Store
 from tests.benchmarks.measure import Table, trt_build
 from tests.support.command import statuses
 
@@ -70,7 +69,7 @@ def many_entries(table, store, like, work):
 
 def large_plan(table, store, like, work, remote):
     """Nothing reads a plan on its way, so random bytes stand in for one."""
-    with scratch_folder(store) as scratch:
+    with scratch_folder(store.scratch) as scratch:
         with (scratch / "engine.plan").open("wb") as file:
             file.writelines(os.urandom(10_000_000) for _ in range(170))
         (scratch / "graph.onnx").write_bytes((store.blobs / like.blobs["graph"].name).read_bytes())

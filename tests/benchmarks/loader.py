@@ -55,7 +55,10 @@ def python_time(engine, spec):
         runner = tensorrt_runner.TensorRtRunner(engine, gpu, Activations(gpu), None)
         for weight in engine.weight_inputs:
             runner.set_weight(weight, torch.zeros(weight.shape, dtype=torch.half))
-        unet, inputs = Part(engine, runner, spec, threading.RLock()), example_inputs(engine.inputs, AXES, gpu.torch)
+        unet, inputs = (
+            Part(engine, runner, spec, threading.RLock()),
+            example_inputs(engine.network, engine.precision, AXES, gpu.torch),
+        )
         inputs["timestep"], samples = torch.tensor(500), []
         for _ in range(5000):
             started = time.perf_counter()

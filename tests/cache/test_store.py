@@ -5,11 +5,9 @@ import time
 import pytest
 
 from engine_builder.cache.hints import Hint
-from engine_builder.cache.key import Key
-from engine_builder.cache.manifest import DamageError
 from engine_builder.cache.scratch import scratch_folder
-from engine_builder.cache.store import Store
-from engine_builder.identity import FileState
+from engine_builder.cache.store import DamageError, Key, Store
+from engine_builder.core.files import FileState
 from tests.support.command import files_under
 from tests.support.entries import DAMAGE, KEY, publish
 
@@ -90,7 +88,7 @@ def test_hints_merge_and_a_damaged_one_is_dropped():
 
 def test_scratch_goes_when_the_work_fails():
     store = Store()
-    with pytest.raises(ZeroDivisionError), scratch_folder(store) as folder:
+    with pytest.raises(ZeroDivisionError), scratch_folder(store.scratch) as folder:
         (folder / "half.plan").write_bytes(b"x")
         raise ZeroDivisionError
     assert not list(store.scratch.iterdir())

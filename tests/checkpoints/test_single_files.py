@@ -5,6 +5,7 @@ import math
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from diffusers.loaders import single_file_utils as converters
@@ -13,11 +14,13 @@ from safetensors.torch import load_file, save_file
 
 import engine_builder as eb
 from engine_builder.checkpoints.folder import read_architecture
-from engine_builder.checkpoints.ldm_names import denoiser_name, open_clip_name, vae_name
-from engine_builder.checkpoints.source import open_checkpoint
-from engine_builder.identity import forget
-from engine_builder.models.controlnet import ControlNet
-from engine_builder.models.family import aliases
+from engine_builder.core.files import forget
+from engine_builder.families.registry import FAMILIES
+from engine_builder.families.stable_diffusion.key_names import denoiser_name, open_clip_name, vae_name
+from engine_builder.model import open_model
+from engine_builder.networks.controlnet import ControlNet
+from engine_builder.weights.arrays import Reader
+from engine_builder.weights.named import read_index
 from tests.checkpoints.test_folders import keys
 from tests.support.command import run
 from tests.support.models import (
@@ -25,6 +28,7 @@ from tests.support.models import (
     controlnet_config,
     lora_pairs,
     module_for,
+    noise,
     weights_path,
     write_controlnet,
     write_kohya,
@@ -74,18 +78,18 @@ def write_sparse(path, shapes, metadata=None):
 
 
 def full_shapes(alias, channels=4):
-    networks = {**aliases()[alias].networks, "unet": replace(aliases()[alias].networks["unet"], in_channels=channels)}
+    networks = {**FAMILIES[alias].networks, "unet": replace(FAMILIES[alias].networks["unet"], in_channels=channels)}
     stored = to_single_file(alias, networks, lambda part, name, shape: torch.empty(shape, device="meta"))
     return {name: list(value.shape) for name, value in stored.items()}
 
 
 def opened(model, **options):
-    return open_checkpoint(eb.Spec(model, **options), forget, with_weights=True, download=False)
+    return open_model(eb.Spec(model, **options), forget, with_weights=True, download=False)
 
 
 @pytest.mark.parametrize("alias", PREFIXES)
 def test_diffusers_converts_our_names_back(alias):
-    networks = aliases()[alias].networks
+    networks = FAMILIES[alias].networks
     given = {
         (part, name): torch.empty(shape, device="meta")
         for part, network in networks.items()
@@ -102,8 +106,22 @@ def test_diffusers_converts_our_names_back(alias):
             assert converted[name] is value or converted[name]._base is value, name
 
 
+@pytest.mark.parametrize(("alias", "part"), [("sd21", "text_encoder"), ("sdxl", "text_encoder_2")])
+def test_open_clip_is_read_as_diffusers_converts_it(tmp_path, alias, part):
+    network = replace(FAMILIES[alias].networks[part], hidden_size=8, intermediate_size=16, num_hidden_layers=2)
+    network = replace(network, vocab_size=9, projection_dim=network.projection_dim and 8)
+    stored = to_single_file(alias, {part: network}, lambda part, name, shape: noise(shape, name))
+    save_file(stored, tmp_path / "a.safetensors")
+    theirs = converters.convert_open_clip_checkpoint(
+        types.SimpleNamespace(config=network), stored, PREFIXES[alias][part]
+    )
+    ours = FAMILIES[alias].weights_of(part, network, read_index(tmp_path / "a.safetensors", forget).weights, True)
+    assert ours.keys() == theirs.keys() == network.weights().keys()
+    assert all(np.array_equal(Reader("fp32")(name, ours[name]), theirs[name]) for name in ours)
+
+
 def test_diffusers_converts_our_controlnet_names_back():
-    network = ControlNet.like(aliases()["sd15"].networks["unet"])
+    network = ControlNet.like(FAMILIES["sd15"].networks["unet"])
     with torch.device("meta"):
         module = module_for("controlnet", controlnet_config("sd15"))
     assert {name: tuple(value.shape) for name, value in module.state_dict().items()} == network.weights()
@@ -116,7 +134,7 @@ def test_diffusers_converts_our_controlnet_names_back():
 def test_the_family_is_recognized_from_the_tensors(tmp_path, alias, channels):
     path = write_sparse(tmp_path / "any name.safetensors", full_shapes(alias, channels) | {"model_ema.decay": []})
     checkpoint = opened(path)
-    assert (checkpoint.family.alias, checkpoint.unet.in_channels) == (alias, channels)
+    assert (checkpoint.family.alias, checkpoint.networks["unet"].in_channels) == (alias, channels)
     assert checkpoint.settings.scheduler["prediction_type"] == (
         "v_prediction" if (alias, channels) == ("sd21", 4) else "epsilon"
     )
@@ -143,10 +161,10 @@ def small_single_file(make_model, monkeypatch):
     def make(alias, kind):
         folder = make_model(kind)
         networks = read_architecture(folder, kind).networks
-        for other in list(aliases()):
+        for other in list(FAMILIES):
             if other != alias:
-                monkeypatch.delitem(aliases(), other)
-        monkeypatch.setitem(aliases(), alias, replace(aliases()[alias], networks=networks))
+                monkeypatch.delitem(FAMILIES, other)
+        monkeypatch.setitem(FAMILIES, alias, replace(FAMILIES[alias], networks=networks))
         weights = {name: load_file(weights_path(folder, name)) for name in CONFIGS[kind]}
         return folder, to_single_file(
             alias, networks, lambda part, name, shape: weights["vae" if "vae" in part else part][name]
@@ -184,7 +202,7 @@ def test_a_single_file_builds_with_no_tokenizer_and_generates_with_one(small_sin
     with pytest.raises(eb.Error, match="--tokenizer"):
         loaded().pipeline()
     expected = loaded(tokenizer=folder / "tokenizer").pipeline().tokenizer("a!").input_ids
-    hub.add(aliases()["sd15"].repository, folder)
+    hub.add(FAMILIES["sd15"].repository, folder)
     assert loaded().pipeline().tokenizer("a!").input_ids == expected
     assert not [name for name in hub.downloads if "safetensors" in name]
 

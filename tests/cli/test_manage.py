@@ -5,8 +5,7 @@ import time
 import pytest
 
 import engine_builder as eb
-from engine_builder.cache.key import Key
-from engine_builder.cache.store import Store
+from engine_builder.cache.store import Key, Store
 from tests.support.command import files_under, run, run_json
 from tests.support.entries import publish
 

@@ -1,4 +1,4 @@
-"""The builder's side of the doubles. TensorRT-RTX does the building, and what it was given is recorded."""
+"""The builder's side of the doubles. TensorRT-RTX does the building, and what it made is recorded."""
 
 import ctypes
 import hashlib
@@ -12,6 +12,7 @@ from pathlib import Path
 import tensorrt_rtx_bindings as real
 
 from tests.doubles.bindings import Strict
+from tests.doubles.build_log import Listing
 from tests.doubles.machine import note, state
 
 
@@ -60,7 +61,6 @@ class Timings:
 
 class Config(Forward):
     def add_optimization_profile(self, profile):
-        self.profiles.append(profile._inner)
         return self.inner.add_optimization_profile(profile._inner)
 
     def create_timing_cache(self, data):
@@ -84,16 +84,15 @@ class Tee(real.IStreamWriter):
 
 class Builder(Forward):
     def __init__(self, flavor, logger):
-        super().__init__(real.Builder(logger), flavor=flavor, log=logger.log)
+        listing = Listing(logger)
+        super().__init__(real.Builder(listing), flavor=flavor, log=logger.log, listing=listing)
 
     def create_network(self, flags):
         network = Network(self.inner.create_network(flags), flavor=self.flavor, record={"weights": {}})
         return Strict(self.flavor, "INetworkDefinition", network)
 
     def create_builder_config(self):
-        return Strict(
-            self.flavor, "IBuilderConfig", Config(self.inner.create_builder_config(), flavor=self.flavor, profiles=[])
-        )
+        return Strict(self.flavor, "IBuilderConfig", Config(self.inner.create_builder_config(), flavor=self.flavor))
 
     def create_optimization_profile(self):
         return Strict(self.flavor, "IOptimizationProfile", self.inner.create_optimization_profile())
@@ -103,16 +102,10 @@ class Builder(Forward):
         note("build", config.builder_optimization_level)
         if self.misbehave(state()["fault"], writer):
             return False
+        config.inner.profiling_verbosity = real.ProfilingVerbosity.DETAILED
         if not self.inner.build_serialized_network_to_stream(network.inner, config.inner, tee):
             return False
-        inputs = [network.inner.get_input(index) for index in range(network.num_inputs)]
-        record = network.record | {
-            "flavor": self.flavor,
-            "formats": {tensor.name: tensor.allowed_formats for tensor in inputs},
-            "profiles": [
-                {t.name: [tuple(dims) for dims in p.get_shape(t.name)] for t in inputs} for p in config.profiles
-            ],
-        }
+        record = network.record | {"flavor": self.flavor, "tensors": self.listing.tensors}
         temporary = Path(state()["recordings"], f"{os.getpid()}.tmp")
         temporary.write_bytes(pickle.dumps(record))
         temporary.replace(temporary.with_name(hashlib.sha256(tee.seen.getvalue()).hexdigest()))

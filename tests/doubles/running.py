@@ -1,7 +1,7 @@
 """The runtime's side of the doubles.
 
-It knows a plan only by what the builder was given. It reads and writes through the addresses that it is given, computes
-with ONNX Runtime, and fails on whatever TensorRT documents as misuse.
+A plan's formats, ranges and dimensions are those in the real builder's log. It reads and writes through the addresses
+that it is given, computes with ONNX Runtime, and fails on whatever TensorRT documents as misuse.
 """
 
 import ctypes
@@ -108,7 +108,7 @@ class Engine:
         )
 
     def get_tensor_format(self, name):
-        return real.TensorFormat(self.record["formats"][name].bit_length() - 1)
+        return getattr(real.TensorFormat, self.record["tensors"][name]["format"])
 
     def create_runtime_config(self):
         return Strict(self.flavor, "IRuntimeConfig", RuntimeConfig(self.flavor))
@@ -140,13 +140,15 @@ class Context:
         return False
 
     def set_optimization_profile_async(self, index, stream):
-        assert not self.addresses and 0 <= index < len(self.plan.record["profiles"])
+        assert not self.addresses and 0 <= index < len(
+            self.plan.record["tensors"][next(iter(self.plan.inputs))]["ranges"]
+        )
         note("profile", index)
         self.profile = index
         return True
 
     def set_input_shape(self, name, shape):
-        least, _, most = self.plan.record["profiles"][self.profile][name]
+        least, _, most = self.plan.record["tensors"][name]["ranges"][self.profile]
         if len(shape) != len(least) or not all(
             low <= dim <= high for low, dim, high in zip(least, shape, most, strict=True)
         ):
@@ -169,7 +171,8 @@ class Context:
             axis, _, divisor = dim.partition("/")
             return known.get(dim) or -(-(known.get(axis) or known[f"{axis}/8"] * 8) // int(divisor or 1))
 
-        return tuple(dim if isinstance(dim, int) else length(dim) for dim in self.plan.outputs[name][1])
+        built = zip(self.plan.record["tensors"][name]["dims"], self.plan.outputs[name][1], strict=True)
+        return tuple(fixed if fixed > 0 else dim if isinstance(dim, int) else length(dim) for fixed, dim in built)
 
     def update_device_memory_size_for_shapes(self):
         if self.shapes.keys() != self.plan.inputs.keys():
@@ -210,6 +213,7 @@ class Context:
         ctypes.memset(self.memory[0], 255, self.memory[1])
         results = self.plan.session.run(list(self.plan.outputs), {name: self.read(name) for name in self.plan.inputs})
         for (name, (dtype, _)), result in zip(self.plan.outputs.items(), results, strict=True):
+            assert result.shape == self.get_tensor_shape(name), f"{name} is not of the shape that the graph declares"
             self.memory_of(name, result.shape, dtype)[...] = np.nan if state()["fault"] == "nan" else result
         if self.config.cache and not self.warm:
             self.config.cache.kernels += b"+"

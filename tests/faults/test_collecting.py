@@ -10,9 +10,8 @@ import pytest
 import engine_builder as eb
 from engine_builder.cache import sweep
 from engine_builder.cache.collect import collect
-from engine_builder.cache.key import Key
 from engine_builder.cache.scratch import claim, scratch_folder
-from engine_builder.cache.store import Store
+from engine_builder.cache.store import Key, Store
 from tests.support.command import files_under, run, start
 from tests.support.entries import DAMAGE, KEY, blob, publish
 from tests.support.soundness import assert_no_debris, assert_recovers, assert_whole
@@ -45,7 +44,7 @@ def test_publishing_under_two_busy_collectors_loses_nothing():
             collector.stdout.readline()
         for index in range(150):
             key, data = Key("test", {"n": index}), b"%d" % (index % 3)
-            with scratch_folder(store) as scratch:
+            with scratch_folder(store.scratch) as scratch:
                 claim(scratch, key.id)
                 manifest = publish(store, key, data)
                 assert blob(store, manifest).read_bytes() == data

@@ -6,18 +6,18 @@ import torch
 from PIL import Image
 
 import engine_builder as eb
-from engine_builder.events import Reporter
-from engine_builder.generation.generate import Studio, generate
+from engine_builder.core.events import Reporter
+from engine_builder.generation.generator import ImageGenerator, generate
 from engine_builder.generation.images import read_image
-from engine_builder.generation.order import Order
+from engine_builder.generation.parameters import Parameters
 from engine_builder.runtime.timeline import Timeline
-from engine_builder.sizes import Size
+from engine_builder.spec import Size
 from tests.support.command import run, run_json
 from tests.support.stock import HEIGHT, LEAST_PSNR, WIDTH, arguments, mask, picture, psnr, stock_pipeline
 
 
 def make(loaded, events=None, **changes):
-    order = Order(
+    order = Parameters(
         **{
             "prompts": ["a red barn"],
             "negative_prompt": "fog",
@@ -30,7 +30,7 @@ def make(loaded, events=None, **changes):
     return [
         made.image
         for made in generate(
-            Studio.of(loaded), order, Timeline(None), Reporter(None if events is None else events.append)
+            ImageGenerator.of(loaded), order, Timeline(None), Reporter(None if events is None else events.append)
         )
     ]
 

@@ -5,8 +5,8 @@ import pytest
 
 from engine_builder import InputError
 from engine_builder.cache.inventory import inventory
-from engine_builder.matrix.cells import expand
-from engine_builder.recipe import read_recipe
+from engine_builder.cli.recipe import read_recipe
+from engine_builder.matrix.combinations import expand
 from tests.support.command import run, run_json
 from tests.support.models import weights_path
 

@@ -16,8 +16,8 @@ import pytest
 from engine_builder import Spec
 from engine_builder.cache.inventory import inventory
 from engine_builder.cache.store import Store
-from engine_builder.matrix.cells import Cell
-from engine_builder.target.choose import PORTABLE
+from engine_builder.matrix.combinations import Combination
+from engine_builder.target.machine import PORTABLE
 from tests.doubles.machine import ADA, HOPPER
 from tests.support.command import run, run_json, start
 
@@ -66,7 +66,7 @@ def add_node(tmp_path, monkeypatch):
 
 def building_on(node):
     with contextlib.suppress(psutil.Error):
-        return any("engine_builder.child" in " ".join(member.cmdline()) for member in family(node))
+        return any("engine_builder.core.child" in " ".join(member.cmdline()) for member in family(node))
 
 
 def test_three_models_by_two_targets_survive_a_lost_worker(add_node, make_model, tmp_path):
@@ -118,10 +118,10 @@ def test_a_tensorrt_part_goes_to_its_gpu_type_and_the_worker_detects_the_target(
 
 
 def test_with_no_target_a_workers_own_gpu_does_not_change_the_plan(machine):
-    from engine_builder.cluster import driver, tasks
+    from engine_builder.matrix import ray_cluster, ray_tasks
 
     machine.set(gpus=[HOPPER])
-    assert tasks.detect(driver.for_workers(Cell(Spec("sd15"))).spec).capabilities == PORTABLE
+    assert ray_tasks.find_target(ray_cluster.for_workers(Combination(Spec("sd15"))).spec).capabilities == PORTABLE
 
 
 def test_what_ray_needs_is_checked_first(tmp_path):

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 import engine_builder as eb
-from engine_builder.build import job
-from engine_builder.matrix.cells import expand
-from engine_builder.recipe import read_recipe
-from engine_builder.target import builders
+from engine_builder.cli.recipe import read_recipe
+from engine_builder.matrix.combinations import expand
+from engine_builder.resolve import jobs
+from engine_builder.target.machine import Builder
 from tests.doubles.machine import Machine
 from tests.released.interface import interface
 from tests.released.keys import all_keys, pretend_rtx
@@ -52,9 +52,9 @@ def test_a_format_1_cache_is_whole_and_keeps_its_keys(stored, monkeypatch):
     listed = run_json("ls", *cache)["entries"]
     assert [(entry["model"], entry["pinned"]) for entry in listed] == [("model", True)] * 5
     # Another builder or revision rightly gives other keys. Nothing else may.
-    monkeypatch.setattr(builders, "installed", lambda backend: builders.Builder(backend, "1.7.1.116", 13))
-    monkeypatch.setattr(job, "GRAPH_REVISION", 1)
-    monkeypatch.setattr(job, "PLAN_REVISION", 1)
+    monkeypatch.setattr("engine_builder.target.machine.installed", lambda backend: Builder(backend, "1.7.1.116", 13))
+    monkeypatch.setattr(jobs, "GRAPH_REVISION", 1)
+    monkeypatch.setattr(jobs, "PLAN_REVISION", 1)
     found = set()
     for options in ({}, {"swappable": True, "parts": "text_encoder"}):
         spec = eb.Spec(stored / "bundle", min_size=64, max_size=128, gpu="sm89", exact=True, **options)
@@ -82,8 +82,8 @@ def test_format_1_gives_the_image_that_it_gave(request, archive, way):
 
 
 def test_every_released_key_stands(tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "GRAPH_REVISION", 1)
-    monkeypatch.setattr(job, "PLAN_REVISION", 1)
+    monkeypatch.setattr(jobs, "GRAPH_REVISION", 1)
+    monkeypatch.setattr(jobs, "PLAN_REVISION", 1)
     with Machine(tmp_path / "machine", tmp_path / "recordings", monkeypatch) as machine:
         assert all_keys(machine, tmp_path, monkeypatch) == json.loads((HERE / "keys.json").read_text())
 

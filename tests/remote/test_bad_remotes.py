@@ -11,9 +11,7 @@ import msgspec
 import pytest
 
 import engine_builder as eb
-from engine_builder.cache.key import digest_of
-from engine_builder.cache.manifest import Blob
-from engine_builder.cache.store import Store
+from engine_builder.cache.store import Blob, Store, digest_of
 from engine_builder.remote.signing import Signer
 from tests.support.command import files_under, run
 from tests.support.entries import flip

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import engine_builder as eb
-from engine_builder.target import builders, gpus
+from engine_builder.target.machine import MODULES, detect, installed
 
 BACKENDS = ("rtx", "tensorrt")
 
@@ -16,10 +16,10 @@ def gpu(request, shared, model):
     """The same tests run on the strict double and, under ``pytest -m gpu``, on hardware."""
     kind, backend = request.param.split("-")
     if kind == "real":
-        if not (gpus.detect().devices and torch.cuda.is_available()):
+        if not (detect().devices and torch.cuda.is_available()):
             pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
-        if not builders.installed(backend):
-            pytest.skip(f"needs {builders.MODULES[backend]}")
+        if not installed(backend):
+            pytest.skip(f"needs {MODULES[backend]}")
         cuda = torch.cuda
     else:
         from tests.doubles import torch_cuda as cuda

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from engine_builder.networks.network import corner
 from tests.doubles import torch_cuda
 from tests.runtime.test_tensorrt import inputs
 
@@ -30,3 +31,15 @@ def test_misuse_fails(gpu, message):
         with pytest.raises(AssertionError, match=message):
             MISUSE[message](binding._context, binding)
             loaded["unet"](**inputs(loaded))
+
+
+@pytest.mark.parametrize("gpu", ["double-rtx"], indirect=True)
+def test_a_plan_is_as_we_describe_it_by_the_builders_own_log(gpu):
+    sizes = {"min_size": None, "max_size": None, "opt_size": "104x72", "static": True}
+    with gpu.build(parts="unet,vae_decoder", swappable=True, **sizes).load() as loaded:
+        for part in loaded.values():
+            engine, axes = part.engine, corner(part.engine.profiles[0], "opt")
+            ours = {tensor.name: (tensor.shape(axes), "LINEAR") for tensor in (*engine.inputs, *engine.outputs)}
+            ours |= {w.name: (w.shape, "HWC8" if w.channels_last else "LINEAR") for w in engine.weight_inputs}
+            logged = part._runner._engine._inner.record["tensors"]
+            assert {name: (tensor["dims"], tensor["format"]) for name, tensor in logged.items()} == ours

@@ -20,7 +20,10 @@ on_the_double = pytest.mark.parametrize("gpu", ["double-rtx", "double-tensorrt"]
 
 def inputs(loaded, rows=2, side=64, part="unet"):
     return example_inputs(
-        loaded[part].engine.inputs, {"batch": rows, "width": side, "height": 64, "tokens": 77}, loaded.device
+        loaded[part].engine.network,
+        loaded[part].engine.precision,
+        {"batch": rows, "width": side, "height": 64, "tokens": 77},
+        loaded.device,
     )
 
 

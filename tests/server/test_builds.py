@@ -8,7 +8,7 @@ import psutil
 from PIL import Image
 
 import engine_builder as eb
-from engine_builder.build.request import resolve
+from engine_builder.resolve.jobs import resolve
 from tests.support.command import all_gone, run, run_json, statuses
 from tests.support.soundness import assert_recovers
 

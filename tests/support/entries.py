@@ -3,14 +3,14 @@
 import shutil
 import time
 
-from engine_builder.cache.key import Key
 from engine_builder.cache.scratch import scratch_folder
+from engine_builder.cache.store import Key
 
 KEY = Key("test", {"name": "a"}, {"size": 1})
 
 
 def publish(store, key=KEY, data=b"plan" * 100):
-    with scratch_folder(store) as scratch:
+    with scratch_folder(store.scratch) as scratch:
         (scratch / "engine.plan").write_bytes(data)
         return store.publish(key, {"plan": scratch / "engine.plan"}, {"label": "first"}, scratch)
 

@@ -4,14 +4,14 @@ import gc
 import threading
 from unittest import mock
 
-from engine_builder.build import part, stages
-from engine_builder.child import run_child
+from engine_builder.core.child import run_child
+from engine_builder.resolve import children, ensure
 
 _ONE_AT_A_TIME = threading.Lock()
 
 
 def _run(what, log, report, function, *args):
-    if function is not stages.make_graph:
+    if function is not children.export_graph:
         return run_child(what, log, report, function, *args)
     with _ONE_AT_A_TIME:
         try:
@@ -22,4 +22,4 @@ def _run(what, log, report, function, *args):
 
 
 def exporting_here():
-    return mock.patch.object(part, "run_child", _run)
+    return mock.patch.object(ensure, "run_child", _run)

@@ -3,7 +3,7 @@
 import engine_builder as eb
 from engine_builder.cache.collect import collect
 from engine_builder.cache.inventory import inventory
-from engine_builder.identity import sha256_of
+from engine_builder.core.files import sha256_of
 from tests.support.command import files_under
 
 

@@ -1,0 +1,67 @@
+"""Plugin files. Their declarations are read without running them, so that a cache hit imports nothing."""
+
+import ast
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from engine_builder.core.errors import InputError
+from engine_builder.core.files import FileState, Remember, sha256_of
+from engine_builder.families.registry import PARTS
+
+LARGEST_PLUGIN = 1_000_000
+
+
+class Library(msgspec.Struct, frozen=True):
+    path: Path
+    sha256: str
+
+
+class Plugin(msgspec.Struct, frozen=True):
+    path: Path
+    source: bytes
+    parts: tuple[str, ...]
+    libraries: tuple[Library, ...]
+
+    @property
+    def digests(self) -> list[str]:
+        return [hashlib.sha256(self.source).hexdigest(), *(library.sha256 for library in self.libraries)]
+
+
+def read_plugin(name: str, remember: Remember) -> Plugin:
+    path = Path(name).expanduser().absolute()
+    try:
+        if path.stat().st_size > LARGEST_PLUGIN:
+            raise InputError(
+                f"{name} is over 1 MB. --plugin takes a Python file, which may name libraries in LIBRARIES."
+            )
+        source = path.read_bytes()
+        body = ast.parse(source).body
+        parts = _declared(body, "PARTS", PARTS)
+        libraries = _declared(body, "LIBRARIES", ())
+        found = tuple(_library(path.parent / library, remember) for library in libraries)
+    except OSError as error:
+        raise InputError(f"Plugin {name}: cannot read {error.filename}: {error.strerror}.") from error
+    except (SyntaxError, ValueError) as error:
+        raise InputError(
+            f"Plugin {name} must be Python, in which PARTS and LIBRARIES are plain lists of text: {error}"
+        ) from error
+    if unknown := set(parts) - set(PARTS):
+        raise InputError(f"Plugin {name}: PARTS has {unknown.pop()!r}, and the parts are: {', '.join(PARTS)}.")
+    if not any(isinstance(node, ast.FunctionDef) and node.name == "rewrite" for node in body):
+        raise InputError(f"Plugin {name} must define rewrite(graph, part).")
+    return Plugin(path, source, parts, found)
+
+
+def _declared(body: list[ast.stmt], name: str, default: tuple[str, ...]) -> tuple[str, ...]:
+    for node in reversed(body):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if isinstance(target, ast.Name) and target.id == name:
+                return msgspec.convert(ast.literal_eval(node.value), tuple[str, ...])
+    return default
+
+
+def _library(path: Path, remember: Remember) -> Library:
+    return Library(path, remember("sha256", [FileState.of(path)], str, lambda: sha256_of(path)))

@@ -1,1 +1,0 @@
-"""Keys, hit or miss, and running the stages for what is missing."""

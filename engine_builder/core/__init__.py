@@ -1,0 +1,1 @@
+"""Plain values, files and child processes, which know nothing of models or TensorRT."""

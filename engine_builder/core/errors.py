@@ -1,0 +1,70 @@
+"""Every failure that the library reports, each with the command's exit status for it."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+class Error(Exception):
+    """Base of all trt-build errors. The message is meant for the end user."""
+
+    exit_status = 1
+
+
+class InputError(Error):
+    """The request, or a file that it names, is wrong."""
+
+    exit_status = 2
+
+
+class CacheMissError(Error):
+    """Engines are missing and building was not allowed."""
+
+    exit_status = 3
+
+
+class UnsupportedSystemError(Error):
+    """This machine lacks the GPU, driver, package or space that the request needs."""
+
+    exit_status = 4
+
+
+class BuildError(Error):
+    """A stage failed. Nothing was published for its part."""
+
+
+class CancelledError(Error):
+    """The caller's ``cancel`` flag was set."""
+
+    exit_status = 130
+
+
+class ShapeError(InputError):
+    """A call's tensors do not fit the engine."""
+
+
+class DamagedEngineError(Error):
+    """A plan or graph is missing, or is not the file that was built."""
+
+
+class NumericsError(Error):
+    """A part returned NaN or infinity."""
+
+
+class RemoteError(Error):
+    """A remote cannot be reached, or refused a request."""
+
+
+_PACKAGES = {"PIL": "pillow", "cuda": "cuda-bindings", "pynvml": "nvidia-ml-py", "yaml": "pyyaml"}
+"""What pip calls the modules that it does not call by their own names."""
+
+
+@contextlib.contextmanager
+def needing_packages(extra: str = "") -> Iterator[None]:
+    """Says what to install when an import fails. Heavy packages are imported on use, so any of them may be absent."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        module = str(error.name).partition(".")[0]
+        package = _PACKAGES.get(module, module.replace("_", "-"))
+        mend = f'In a checkout of trt-build, run: pip install ".[{extra}]"' if extra else f"Run: pip install {package}"
+        raise UnsupportedSystemError(f"This needs {package}. {mend}") from error

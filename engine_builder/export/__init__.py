@@ -1,1 +1,0 @@
-"""Stage one: a network's settings in, an ONNX graph without weights out."""

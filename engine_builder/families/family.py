@@ -1,0 +1,139 @@
+"""A model as it is named (``Model``) and as it is opened (``Checkpoint``), and what its ``Family`` says of it."""
+
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+
+from engine_builder.core.errors import needing_packages
+from engine_builder.networks.network import Network, Range
+from engine_builder.weights.named import Index, Weights
+
+SCHEDULER = "scheduler/scheduler_config.json"
+
+
+class Lora(NamedTuple):
+    path: str
+    strength: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.strength}"
+
+
+class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Which model this is. A bundle, a swap, the service's loaded sets and an image's metadata all carry it whole.
+
+    Each field is the ``Spec``'s of the same name.
+    """
+
+    model: str
+    revision: str | None = None
+    vae: str | None = None
+    loras: tuple[Lora, ...] = ()
+    controlnets: tuple[str, ...] = ()
+    prediction_type: str | None = None
+    tokenizer: str | None = None
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """What generating needs beside the networks. None of it changes a plan."""
+
+    scheduler: dict[str, Any]
+    latent_scale: float
+    zero_empty_prompt: bool = True
+    """Whether zeros stand in for an absent negative prompt, in a family that has that choice."""
+
+
+class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+    """A model, whatever form it came in."""
+
+    name: str
+    family: "Family"
+    networks: dict[str, Network]
+    settings: Settings
+    weights: dict[str, Weights] = {}
+    """By part, for the parts whose weights were asked for and are on this machine."""
+    folder: Path | None = None
+    vae_overflows: bool = False
+    """Whether the autoencoder's activations pass the range of fp16."""
+    states_prediction: bool = False
+    """Whether the prediction type is the model's own word, and not its family's default."""
+
+    @property
+    def controlnets(self) -> list[str]:
+        return [part for part, network in self.networks.items() if network.KIND]
+
+
+class Family(msgspec.Struct, frozen=True, kw_only=True):
+    """Networks that work together. The rest of the package asks it for all that is particular to them."""
+
+    PARTS: ClassVar[dict[str, type[Network]]]
+    """Every part that a model of this family can have."""
+    DATA_FLOW: ClassVar[tuple[str, ...]]
+    """The same parts, each before those that read its results."""
+    DENOISER: ClassVar[str]
+    AUTOENCODER: ClassVar[tuple[str, ...]]
+    TOKENIZERS: ClassVar[dict[str, str]]
+    """By the part that reads their tokens."""
+    PIPELINE: ClassVar[str]
+    """The module that runs it in diffusers. It is imported on use."""
+
+    alias: str
+    title: str
+    repository: str
+    """Where the Hub keeps the alias's weights."""
+    networks: Mapping[str, Network]
+    """The published architecture, by part."""
+    sides: Range
+    """Default sizes in pixels."""
+    settings: Settings
+    vae_overflows: bool = False
+
+    def published(self, name: str) -> Checkpoint:
+        """The published architecture and settings, with no weights."""
+        raise NotImplementedError
+
+    def from_folder(self, folder: Path, name: str) -> Checkpoint | None:
+        """The architecture of a diffusers folder that has this family's parts. None if it is another family's."""
+        raise NotImplementedError
+
+    def from_tensors(self, index: Index, name: str) -> Checkpoint | None:
+        """The architecture of a whole model in one source. None if it is another family's."""
+        raise NotImplementedError
+
+    def weights_of(self, part: str, network: Network, stored: Weights, whole_model: bool = False) -> Weights:
+        """A part's weights under diffusers' names, from tensors under any names in use. Absent ones are left out."""
+        raise NotImplementedError
+
+    def precision(self, checkpoint: Checkpoint, part: str, wanted: str | None) -> str:
+        raise NotImplementedError
+
+    def with_vae(self, checkpoint: Checkpoint, folder: Path | None) -> Checkpoint:
+        """With the autoencoder that the folder's config describes. A file has none, and keeps the architecture."""
+        raise NotImplementedError
+
+    def with_controlnet(self, checkpoint: Checkpoint, folder: Path | None) -> Checkpoint:
+        """With one more ControlNet as its last part: the folder's, or for a file the usual one."""
+        raise NotImplementedError
+
+    def lora_layers(self, networks: Mapping[str, Network]) -> dict[str, tuple[str, str]]:
+        """Every spelling of every layer that a LoRA can change, with underscores for dots: its part and weight."""
+        raise NotImplementedError
+
+    def claims_lora(self, inputs: Mapping[str, int]) -> bool:
+        """Whether a LoRA whose layers take inputs of these widths is for the published architecture."""
+        raise NotImplementedError
+
+    def padding(self, network: Network) -> dict[str, str]:
+        """Tokenizer settings for this text encoder, for a tokenizer that is not the model's own."""
+        raise NotImplementedError
+
+    def configs(self, checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+        """The JSON files of a diffusers folder that ``from_folder`` reads back as this checkpoint."""
+        raise NotImplementedError
+
+    def pipeline(self) -> Any:
+        with needing_packages():
+            return importlib.import_module(self.PIPELINE)

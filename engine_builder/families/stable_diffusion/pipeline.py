@@ -1,0 +1,147 @@
+"""Stable Diffusion in stock diffusers pipelines. Every family's pipeline module has these functions."""
+
+import dataclasses
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import diffusers
+import torch
+from diffusers.configuration_utils import FrozenDict
+from transformers import CLIPTokenizer
+
+from engine_builder.core.errors import InputError
+from engine_builder.families.adapter import Parts
+from engine_builder.families.family import Checkpoint, Settings
+from engine_builder.families.stable_diffusion.definition import unet_of
+from engine_builder.families.stable_diffusion.modules import adapter
+from engine_builder.networks.clip import Clip
+from engine_builder.networks.network import CHUNK
+
+_TASKS = {"text2img": "", "img2img": "Img2Img", "inpaint": "Inpaint"}
+WORDS = CHUNK - 2
+"""Tokens in a chunk, between its start and end marks."""
+
+
+def load_tokenizer(folder: Path, **settings: str) -> Any:
+    return CLIPTokenizer.from_pretrained(folder, **settings)
+
+
+def needs_mask(checkpoint: Checkpoint) -> bool:
+    return unet_of(checkpoint.networks).in_channels == 9
+
+
+def make_pipeline(parts: Parts, task: str, tokenizers: Mapping[str, Any], scheduler: Any, controlled: bool) -> Any:
+    checkpoint = parts.checkpoint
+    prefix = "StableDiffusionXL" if "text_encoder_2" in checkpoint.networks else "StableDiffusion"
+    kind = getattr(diffusers, f"{prefix}{'ControlNet' if controlled else ''}{_TASKS[task]}Pipeline")
+    optional = {
+        "safety_checker": None,
+        "feature_extractor": None,
+        "requires_safety_checker": False,
+        "add_watermarker": False,
+        "force_zeros_for_empty_prompt": checkpoint.settings.zero_empty_prompt,
+    }
+    names = {network.COMPONENT or network.KIND or part for part, network in checkpoint.networks.items()}
+    given = optional | {name: adapter(name, parts) for name in names}
+    accepted = {name: value for name, value in given.items() if name in inspect.signature(kind).parameters}
+    return kind(**accepted, **tokenizers, scheduler=scheduler)
+
+
+def follow_settings(pipe: Any, settings: Settings) -> None:
+    """After a swap: keep the kind of scheduler that the pipeline has, and tell it what the new weights predict."""
+    trained = {"prediction_type": "epsilon", "rescale_betas_zero_snr": False}
+    trained = {name: settings.scheduler.get(name, default) for name, default in trained.items()}
+    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **trained)
+    pipe.vae._internal_dict = FrozenDict({**pipe.vae.config, "scaling_factor": settings.latent_scale})
+
+
+def stand_ins(pipe: Any, originals: Mapping[str, Any], parts: Parts, engines: Collection[str]) -> dict[str, Any]:
+    """What to put in the place of these components of someone else's pipeline."""
+    if not hasattr(pipe, "unet"):
+        raise InputError(f"A {type(pipe).__name__} has no UNet, so these engines are not for it.")
+    for name in ("cross_attention_dim", "in_channels"):
+        ours = getattr(unet_of(parts.checkpoint.networks), name)
+        if pipe.unet and (theirs := getattr(pipe.unet.config, name)) != ours:
+            raise InputError(f"The pipeline's UNet has {name} {theirs}, and {parts.checkpoint.name} has {ours}.")
+    vae = originals.get("vae")
+
+    def call(part: str, tensors: Mapping[str, Any]) -> Any:
+        if part in engines or vae is None:
+            return parts.call(part, tensors)
+        if part == "vae_decoder":  # the half of the VAE that has no engine
+            return vae.decode(tensors["latent"].to(vae.device, vae.dtype)).sample
+        return vae.encode(tensors["image"].to(vae.device, vae.dtype)).latent_dist.parameters
+
+    modules = {}
+    for name, original in originals.items():
+        modules[name] = adapter(name, dataclasses.replace(parts, call=call, dtype=original.dtype))
+        if name in ("unet", "vae"):
+            modules[name]._internal_dict = FrozenDict({**original.config, "force_upcast": False})
+    return modules
+
+
+def tokens_needed(tokenizers: Mapping[str, Any], texts: Sequence[str]) -> int:
+    """CLIP reads a long prompt in chunks, and the results are joined."""
+    lengths = (len(_tokenize(tokenizer, text)) for tokenizer in tokenizers.values() for text in texts)
+    return CHUNK * max(1, -(-max(lengths) // WORDS))
+
+
+def words_in(tokens: int) -> int:
+    """How many of a prompt's own tokens fit in so many."""
+    return tokens // CHUNK * WORDS
+
+
+def conditions(
+    parts: Parts,
+    tokenizers: Mapping[str, Any],
+    prompts: Sequence[str],
+    negative: str | None,
+    tokens: int,
+    clip_skip: int,
+) -> dict[str, Any]:
+    """The pipeline's arguments for these prompts. ``negative`` is None without guidance."""
+    wanted = _encode(parts, tokenizers, prompts, tokens // CHUNK, clip_skip)
+    if negative is None:
+        return wanted
+    if "pooled_prompt_embeds" in wanted and not negative and parts.checkpoint.settings.zero_empty_prompt:
+        return wanted | {f"negative_{name}": torch.zeros_like(value) for name, value in wanted.items()}
+    unwanted = _encode(parts, tokenizers, [negative], tokens // CHUNK, 0)  # diffusers skips no layer here
+    return wanted | {f"negative_{name}": value.expand_as(wanted[name]) for name, value in unwanted.items()}
+
+
+def _encode(
+    parts: Parts, tokenizers: Mapping[str, Any], texts: Sequence[str], chunks: int, clip_skip: int
+) -> dict[str, torch.Tensor]:
+    """The UNet's context, and SDXL's pooled prompt. ``clip_skip`` picks the layer as diffusers does."""
+    contexts = []
+    pooled = {}
+    output, skip = ("hidden_states", clip_skip + 1) if len(tokenizers) > 1 else ("normed_hidden_states", clip_skip)
+    for name, tokenizer in tokenizers.items():
+        part = name.replace("tokenizer", "text_encoder")
+        network = cast(Clip, parts.checkpoint.networks[part])
+        if skip >= network.num_hidden_layers:
+            raise InputError(
+                f"--clip-skip {clip_skip} leaves none of the {network.num_hidden_layers} layers of {part}."
+            )
+        rows = [row for text in texts for row in _rows(tokenizer, _tokenize(tokenizer, text), chunks)]
+        if max(map(max, rows)) >= network.vocab_size:
+            raise InputError(f"The {name} has more words than the {network.vocab_size} of {part}.")
+        results = parts.call(part, {"input_ids": torch.tensor(rows, dtype=torch.int32, device=parts.device)})
+        contexts.append(results[output][:, -1 - skip].reshape(len(texts), chunks * CHUNK, -1).to(parts.dtype))
+        if "text_embeds" in results:
+            pooled["pooled_prompt_embeds"] = results["text_embeds"][::chunks].to(parts.dtype)
+    return {"prompt_embeds": torch.cat(contexts, dim=-1), **pooled}
+
+
+def _tokenize(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+
+def _rows(tokenizer: Any, ids: list[int], chunks: int) -> list[list[int]]:
+    marked = (
+        [tokenizer.bos_token_id, *ids[start : start + WORDS], tokenizer.eos_token_id]
+        for start in range(0, chunks * WORDS, WORDS)
+    )
+    return [row + [tokenizer.pad_token_id] * (CHUNK - len(row)) for row in marked]

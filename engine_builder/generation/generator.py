@@ -1,0 +1,151 @@
+"""Make images with a diffusers pipeline, timing each part."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+
+from engine_builder.core.errors import InputError
+from engine_builder.core.events import SILENT, Reporter
+from engine_builder.families.adapter import Parts
+from engine_builder.families.family import Checkpoint
+from engine_builder.generation.parameters import Parameters
+from engine_builder.networks.network import CHUNK, Range
+from engine_builder.pipelines.loaded import Loaded
+from engine_builder.pipelines.schedulers import check_steps, make_scheduler
+from engine_builder.pipelines.stock import check_task, stock_pipeline
+from engine_builder.runtime.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Any
+    prompt: str
+    seed: int
+    scheduler: str
+
+
+@dataclass(frozen=True)
+class ImageGenerator:
+    """Parts and tokenizers, with the most that one call takes."""
+
+    parts: Parts
+    tokenizers: Mapping[str, Any]
+    batch: int
+    tokens: Range
+
+    @staticmethod
+    def of(loaded: Loaded) -> "ImageGenerator":
+        batch = loaded.spec.batch
+        tokens = Range(CHUNK, CHUNK, loaded.spec.tokens)
+        if denoiser := loaded.get(loaded.checkpoint.family.DENOISER):
+            profile = denoiser.engine.profiles[0]
+            batch = max(1, profile["batch"].max // denoiser.engine.network.ROWS_PER_IMAGE)
+            tokens = profile["tokens"]
+        return ImageGenerator(loaded._as_parts(), loaded.tokenizers(), batch, tokens)
+
+
+def generate(
+    generator: ImageGenerator, params: Parameters, timeline: Timeline, report: Reporter = SILENT
+) -> Iterator[Picture]:
+    """Pictures as each batch is done. Every call has its own pipeline and scheduler, so threads need no lock."""
+
+    def timed(part: str, tensors: Mapping[str, Any]) -> Any:
+        with timeline.span(part):
+            return generator.parts.call(part, tensors)
+
+    def pipeline(task: str) -> Any:
+        return stock_pipeline(parts, task, generator.tokenizers, bool(params.control_images), params.scheduler)
+
+    parts = dataclasses.replace(generator.parts, call=timed)
+    check_parameters(parts.checkpoint, params)
+    pipe = pipeline(params.task)
+    encode = functools.partial(parts.checkpoint.family.pipeline().conditions, parts, generator.tokenizers)
+    negative = params.negative_prompt if params.guided else None
+    tokens = {prompt: _tokens(generator, params, prompt, report) for prompt in params.prompts}
+    wanted = list(enumerate((prompt for prompt in params.prompts for _ in range(params.count)), params.seed))
+    # Padding a prompt with empty chunks would change its image, so a batch holds prompts of one length.
+    for length, alike in itertools.groupby(wanted, key=lambda item: tokens[item[1]]):
+        group = list(alike)
+        for batch in (group[start : start + generator.batch] for start in range(0, len(group), generator.batch)):
+            report("started", stage="generate", message=f"{len(batch)} of {len(wanted)} images")
+            with timeline.span("total"):
+                conditions = encode([prompt for _, prompt in batch], negative, length, params.clip_skip)
+                generators = [torch.Generator().manual_seed(seed) for seed, _ in batch]
+                images = _sample(pipe, params, [params.image] * len(batch), conditions, generators, report)
+                if params.upscale > 1:
+                    images = _sample(
+                        pipeline("img2img"), params.second_pass(images[0]), images, conditions, generators, report
+                    )
+            report("finished", stage="generate")
+            yield from (
+                Picture(image, prompt, seed, type(pipe.scheduler).__name__)
+                for image, (seed, prompt) in zip(images, batch, strict=True)
+            )
+
+
+def _tokens(generator: ImageGenerator, params: Parameters, prompt: str, report: Reporter) -> int:
+    family = generator.parts.checkpoint.family.pipeline()
+    needed: int = family.tokens_needed(
+        generator.tokenizers, [prompt, params.negative_prompt] if params.guided else [prompt]
+    )
+    if needed > generator.tokens.max:
+        kept = family.words_in(generator.tokens.max)
+        report(
+            "warning", message=f"A prompt was cut to its first {kept} tokens. To use all of it, add --tokens {needed}."
+        )
+    return max(min(needed, generator.tokens.max), generator.tokens.min)
+
+
+def check_parameters(checkpoint: Checkpoint, params: Parameters) -> None:
+    """What can be refused with no engines at hand."""
+    check_task(checkpoint, params.task)
+    check_steps(make_scheduler(checkpoint.settings, params.scheduler), params.steps)
+    if params.control_images and len(params.control_images) != len(checkpoint.controlnets):
+        raise InputError(
+            "Give one --control-image for each --controlnet: "
+            f"there are {len(params.control_images)} and {len(checkpoint.controlnets)}."
+        )
+
+
+def _sample(
+    pipe: Any,
+    params: Parameters,
+    starts: Sequence[Any],
+    conditions: dict[str, Any],
+    generators: list[torch.Generator],
+    report: Reporter,
+) -> list[Any]:
+    def on_step(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        report("progress", stage="generate", fraction=min(1, (step + 1) / pipe.num_timesteps))
+        return tensors
+
+    def fitted(images: Sequence[Any]) -> list[Any]:
+        return [image.resize(params.size, Image.Resampling.LANCZOS) for image in images]
+
+    inputs: dict[str, Any] = (
+        {} if params.task == "img2img" else {"width": params.size.width, "height": params.size.height}
+    )
+    if params.image is not None:
+        inputs |= {"image": fitted(starts), "strength": params.noise_share}
+    if params.mask is not None:
+        inputs["mask_image"] = fitted([params.mask] * len(starts))
+    if params.control_images:
+        controls = fitted(params.control_images)
+        scales = [float(scale) for scale in params.control_scales] or [1.0] * len(params.control_images)
+        inputs["image" if params.image is None else "control_image"] = controls if len(controls) > 1 else controls[0]
+        inputs["controlnet_conditioning_scale"] = scales if len(controls) > 1 else scales[0]
+    output = pipe(
+        **conditions,
+        **inputs,
+        num_inference_steps=params.steps,
+        guidance_scale=params.guidance,
+        generator=generators,
+        callback_on_step_end=on_step,
+    )
+    return list(output.images)

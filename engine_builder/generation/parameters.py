@@ -1,0 +1,90 @@
+"""What to generate. ``Parameters`` that exist are within the limits."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine_builder.core.errors import InputError
+from engine_builder.spec import LARGEST_BATCH, Size, check_number, parse_size
+
+MOST_PROMPTS = 16
+LONGEST_PROMPT = 10_000
+MOST_STEPS = 500
+LARGEST_SEED = 2**63 - 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parameters:
+    prompts: Sequence[str]
+    size: Size
+    negative_prompt: str = ""
+    steps: int = 25
+    guidance: float = 7.5
+    seed: int = 0
+    """Of the first image. Each next image has the next seed, so that any one can be made again alone."""
+    scheduler: str | None = None
+    count: int = 1
+    clip_skip: int = 0
+    image: Any = None
+    mask: Any = None
+    strength: float | None = None
+    control_images: Sequence[Any] = ()
+    control_scales: Sequence[float] = ()
+    upscale: float = 1.0
+    """Hires fix: above 1, each image is enlarged and goes through a second pass."""
+    upscale_strength: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.prompts) <= MOST_PROMPTS:
+            raise InputError(f"Give from 1 to {MOST_PROMPTS} prompts, not {len(self.prompts)}.")
+        for text in (*self.prompts, self.negative_prompt):
+            if len(text) > LONGEST_PROMPT:
+                raise InputError(f"A prompt may have {LONGEST_PROMPT} characters at most.")
+            if any("\ud800" <= character <= "\udfff" for character in text):
+                raise InputError("A prompt holds bytes that are not text. Give it as UTF-8.")
+        check_number(self.steps, "--steps", 1, MOST_STEPS)
+        check_number(self.count, "--count", 1, LARGEST_BATCH)
+        check_number(self.seed, "--seed", 0, LARGEST_SEED)
+        check_number(self.clip_skip, "--clip-skip", 0, 63)
+        if not (math.isfinite(self.guidance) and 0 <= self.guidance <= 100):
+            raise InputError(f"--guidance must be from 0 to 100, not {self.guidance}.")
+        if self.image is None and (self.mask is not None or self.strength is not None):
+            raise InputError("--mask and --strength need an --image to start from.")
+        if not (0 < self.noise_share <= 1 and int(self.steps * self.noise_share) >= 1):
+            raise InputError(
+                f"--strength must be at most 1, and leave at least one of the {self.steps} steps, "
+                f"not {self.noise_share}."
+            )
+
+        if self.control_scales and len(self.control_scales) != len(self.control_images):
+            raise InputError("Give one --control-scale for each --control-image, or none.")
+        if not all(0 <= scale <= 10 for scale in self.control_scales):
+            raise InputError("--control-scale must be from 0 to 10.")
+        if not 1 <= self.upscale <= 4:
+            raise InputError(f"--upscale must be from 1 to 4, not {self.upscale}.")
+        if self.upscale > 1:
+            if self.mask is not None:
+                raise InputError("--upscale would repaint the whole image, so it does not go with --mask.")
+            self.second_pass(self.size)
+
+    def second_pass(self, image: Any) -> "Parameters":
+        size = parse_size([round(side * self.upscale / 8) * 8 for side in self.size], "The upscaled size")
+        return dataclasses.replace(self, size=size, image=image, strength=self.upscale_strength, upscale=1.0)
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [self.size, self.second_pass(self.size).size] if self.upscale > 1 else [self.size]
+
+    @property
+    def task(self) -> str:
+        return "text2img" if self.image is None else "img2img" if self.mask is None else "inpaint"
+
+    @property
+    def noise_share(self) -> float:
+        return self.strength if self.strength is not None else 0.8 if self.task == "img2img" else 1.0
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance > 1

@@ -1,0 +1,131 @@
+"""Engines for some images, where the user has said what to draw and not which ranges to build."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from engine_builder import api
+from engine_builder.api import Engines
+from engine_builder.bundle.index import is_bundle
+from engine_builder.bundle.read import open_bundle
+from engine_builder.cache.store import Store
+from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
+from engine_builder.families.registry import FAMILIES
+from engine_builder.generation.parameters import Parameters
+from engine_builder.model import open_model
+from engine_builder.networks.network import CHUNK, MOST_TOKENS, Profile
+from engine_builder.pipelines.tokenizers import load_tokenizers
+from engine_builder.plans.shapes import choose_profile
+from engine_builder.resolve.jobs import profiles_for
+from engine_builder.spec import MOST_RANGES, Size, Spec
+from engine_builder.target.fit import gpu_to_run_on
+
+
+class Selection:
+    def __init__(
+        self,
+        options: dict[str, Any],
+        runtime: str,
+        cache_dir: str | None,
+        build: bool,
+        report: Reporter,
+        weights_from: str | None = None,
+    ) -> None:
+        self._cache_dir = cache_dir
+        self._build = build
+        self._report = report
+        self._tokens_given = "tokens" in options
+        self.spec = Spec(**options)
+        if runtime == "tensorrt":
+            gpu_to_run_on(self.spec.device)
+        bundled = self.spec.model not in FAMILIES and is_bundle(self.spec.model)
+        self.bundle = _open_bundle(options, weights_from, cache_dir) if bundled else None
+        if self.bundle:
+            self.spec = self.bundle.spec
+            self.checkpoint = self.bundle._checkpoint
+            sized = [profile for engine in self.bundle.values() for profile in engine.profiles if "width" in profile]
+            self.default_size = Size(sized[0]["width"].opt, sized[0]["height"].opt) if sized else Size(512, 512)
+            return
+        if weights_from:
+            raise InputError("--weights-from is for a swappable bundle, and MODEL is not a bundle.")
+        self.checkpoint = open_model(self.spec, Store(cache_dir).memo, with_weights=False, download=True, report=report)
+        profile = self._profiles(self.spec)[0]
+        self.default_size = Size(profile["width"].opt, profile["height"].opt)
+
+    def _profiles(self, spec: Spec) -> tuple[Profile, ...]:
+        family = self.checkpoint.family
+        return profiles_for(self.checkpoint.networks[family.DENOISER], spec, family.sides)
+
+    def find(self, spec: Spec) -> Engines | None:
+        return api.find(spec, self._cache_dir, on_event=self._report.listener)
+
+    def ensure(self, spec: Spec) -> Engines:
+        return api.ensure(spec, self._cache_dir, on_event=self._report.listener, build=self._build)
+
+    def tokenizers(self) -> dict[str, Any]:
+        return load_tokenizers(self.spec, self.checkpoint, self._report)
+
+    def engines_for(self, cases: Sequence[Parameters], **changes: Any) -> Engines:
+        from engine_builder.generation.generator import check_parameters
+
+        for params in cases:  # what would fail after a build should fail before it
+            check_parameters(self.checkpoint, params)
+        if self.bundle:
+            return self.bundle
+        texts = [text for params in cases for text in (*params.prompts, params.negative_prompt)]
+        needed = self.checkpoint.family.pipeline().tokens_needed(self.tokenizers(), texts)
+        tokens = self.spec.tokens if self._tokens_given else min(needed, MOST_TOKENS)
+        spec = dataclasses.replace(self.spec, **changes)
+        sizes = list(dict.fromkeys(size for params in cases for size in params.sizes))
+        return self._covering(spec, sizes, tokens, two_passes=cases[0].upscale > 1)
+
+    def _covering(self, spec: Spec, sizes: Sequence[Size], tokens: int, two_passes: bool) -> Engines:
+        """Any cached engines for these sizes, even if a prompt must be cut. Else the family's ranges, made to fit.
+
+        A second pass gets a range of its own. A spec that has ranges is taken as it is.
+        """
+        if spec.ranges or spec.min_size or spec.max_size or spec.opt_size or spec.static or spec.exact:
+            for size in sizes:
+                choose_profile(self.checkpoint.family.DENOISER, self._profiles(spec), size._asdict(), spec)
+            return self.ensure(spec)
+        tokens = spec.tokens if spec.tokens > CHUNK else tokens
+        least, most = (
+            Size(pick(size.width for size in sizes), pick(size.height for size in sizes)) for pick in (min, max)
+        )
+        narrow = [(size,) * 3 for size in sizes] if len(sizes) <= MOST_RANGES else [(least, sizes[0], most)]
+        for length in dict.fromkeys((tokens, spec.tokens)):
+            if engines := self.find(dataclasses.replace(spec, ranges=narrow, tokens=length)):
+                return engines
+        sides = self.checkpoint.family.sides
+        first = sizes[0] if two_passes else most
+        ranges: list[Any] = [([min(side, sides.min) for side in least], None, [max(side, sides.max) for side in first])]
+        if two_passes:
+            ranges.append((least, most, [max(side, sides.max) for side in most]))
+        return self.ensure(dataclasses.replace(spec, ranges=ranges, tokens=tokens))
+
+    def blank_parameters(self, size: Size, count: int, steps: int) -> Parameters:
+        """Parameters for timing, with whatever images the model cannot do without."""
+        from PIL import Image
+
+        white = Image.new("RGB", size, "white")
+        inpaints = self.checkpoint.family.pipeline().needs_mask(self.checkpoint)
+        start: dict[str, Any] = {"image": white, "mask": white} if inpaints else {}
+        return Parameters(
+            prompts=["a lighthouse at dusk"],
+            size=size,
+            count=count,
+            steps=steps,
+            scheduler="euler",
+            control_images=[white] * len(self.checkpoint.controlnets),
+            **start,
+        )
+
+
+def _open_bundle(options: dict[str, Any], weights_from: str | None, cache_dir: str | None) -> Engines:
+    allowed = {name: options[name] for name in options.keys() & {"loras", "device", "any_driver"}}
+    if fixed := sorted(options.keys() - allowed.keys() - {"model"}):
+        raise InputError(
+            f"{options['model']} is a bundle, so {', '.join(fixed)} cannot be changed. Make another: trt-build bundle"
+        )
+    return open_bundle(options["model"], weights_from, cache_dir=cache_dir, **allowed)

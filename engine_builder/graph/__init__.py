@@ -1,1 +1,0 @@
-"""Stage two: small graphsurgeon passes. Each changes a graph in place and returns how many nodes it changed."""

@@ -1,0 +1,131 @@
+"""Open the model that a spec names, with its add-ons."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine_builder.addons.lora import with_loras
+from engine_builder.addons.parts import with_controlnet, with_vae
+from engine_builder.checkpoints.download import Needs
+from engine_builder.checkpoints.folder import read_architecture, read_weights, subfolders, weight_files
+from engine_builder.checkpoints.hub import HUB_ID, Repository
+from engine_builder.core.errors import CacheMissError, InputError
+from engine_builder.core.events import SILENT, Reporter
+from engine_builder.core.files import Remember, absolute
+from engine_builder.families.family import Checkpoint, Model
+from engine_builder.families.registry import FAMILIES, PARTS, unsupported
+from engine_builder.families.signs import kind_of
+from engine_builder.spec import Spec
+from engine_builder.weights.named import Index, read_index, select
+
+
+def open_model(
+    spec: Spec, remember: Remember, *, with_weights: bool, download: bool, report: Reporter = SILENT
+) -> Checkpoint:
+    """Without ``download``, a Hub model has only the weights that are already here."""
+    source = locate(spec.identity)
+    name = str(spec.model)
+    replaced = [part for family in FAMILIES.values() for part in family.AUTOENCODER] if spec.vae else []
+    wanted = [part for part in spec.parts or PARTS if part not in replaced]
+    if isinstance(source, Repository):
+        checkpoint = _from_hub(spec, source, wanted if with_weights else (), remember, download, report)
+    elif os.path.isdir(source):
+        checkpoint = read_architecture(source, name)
+        inner = subfolders(checkpoint.networks)
+        # A folder of configs alone is enough for swappable plans. Weights that are there are checked all the same.
+        if with_weights or any(weight_files(source / inner[part], checkpoint.networks[part]) for part in inner):
+            checkpoint = _add_weights(checkpoint, source, wanted, remember)
+    else:
+        checkpoint = _from_whole(read_index(source, remember), name, wanted)
+    return _add(checkpoint, spec, remember, report)
+
+
+def locate(named: Model) -> Path | Repository:
+    """An alias wins over a path, and a path over a Hub id."""
+    model = named.model
+    if model in FAMILIES:
+        return Repository(FAMILIES[model].repository, named.revision or "main")
+    path = absolute(model)
+    if os.path.exists(path):
+        if named.revision:
+            raise InputError(f"--revision is for Hub models, and {model} is on this machine.")
+        return path.parent if path.name == "model_index.json" else path
+    if HUB_ID.fullmatch(model) and not model.endswith((".safetensors", ".ckpt")):
+        return Repository(model, named.revision or "main")
+    raise InputError(
+        f"{model} does not exist. Name a model on this machine, "
+        f"a Hub id (owner/name) or an alias ({', '.join(FAMILIES)})."
+    )
+
+
+def _from_hub(
+    spec: Spec, source: Repository, parts: Sequence[str], remember: Remember, download: bool, report: Reporter
+) -> Checkpoint:
+    name = str(spec.model)
+    needs = Needs(weights=parts, half=spec.precision in (None, "fp16"))
+    published = FAMILIES[name].published(name) if name in FAMILIES else None
+    if published and not parts:
+        return published
+    if published and not source.snapshot(needs):
+        _add(published, spec, remember, SILENT)  # a bad addition or part is refused before gigabytes are fetched
+    if local := source.fetch(needs, report) if download else source.snapshot(needs):
+        return _add_weights(read_architecture(local, name), local, parts, remember)
+    if published:
+        return published
+    if configs := source.snapshot(Needs()):
+        return read_architecture(configs, name)
+    raise CacheMissError(f"{name} has not been downloaded.")
+
+
+def _add_weights(checkpoint: Checkpoint, root: Path, parts: Sequence[str], remember: Remember) -> Checkpoint:
+    inner = subfolders(checkpoint.networks)
+    weights = {part: read_weights(root / inner[part], checkpoint, part, remember) for part in inner if part in parts}
+    return replace(checkpoint, weights=weights)
+
+
+def _from_whole(index: Index, name: str, parts: Sequence[str]) -> Checkpoint:
+    """A whole model in one source. With no config, the tensors tell the architecture."""
+    checkpoint = next(filter(None, (family.from_tensors(index, name) for family in FAMILIES.values())), None)
+    if checkpoint is None:
+        kind = kind_of(index.weights)
+        if "whole model" in kind:
+            raise unsupported(f"{name} has an architecture that is")
+        raise InputError(f"{name} is {kind}.")
+    weights = {
+        part: select(checkpoint.family.weights_of(part, network, index.weights, True), network, f"The {part} in {name}")
+        for part, network in checkpoint.networks.items()
+        if part in parts
+    }
+    return replace(checkpoint, weights=weights)
+
+
+def _add(checkpoint: Checkpoint, spec: Spec, remember: Remember, report: Reporter) -> Checkpoint:
+    if spec.vae:
+        checkpoint = with_vae(checkpoint, str(spec.vae), remember)
+    for name in spec.controlnets:
+        checkpoint = with_controlnet(checkpoint, str(name), remember)
+    if spec.prediction_type:
+        checkpoint = _with_prediction(checkpoint, spec.prediction_type, report)
+    for part in spec.parts:
+        if part not in checkpoint.networks:
+            raise InputError(f"--parts: {spec.model} has no {part}. It has {', '.join(checkpoint.networks)}.")
+    return with_loras(checkpoint, spec.loras, remember, report) if spec.loras else checkpoint
+
+
+def _with_prediction(checkpoint: Checkpoint, wanted: str, report: Reporter) -> Checkpoint:
+    scheduler = checkpoint.settings.scheduler
+    if not checkpoint.states_prediction:
+        return replace(
+            checkpoint, settings=replace(checkpoint.settings, scheduler=scheduler | {"prediction_type": wanted})
+        )
+    if scheduler["prediction_type"] != wanted:
+        report(
+            "warning",
+            message=(
+                f"{checkpoint.name} says that it predicts {scheduler['prediction_type']}, "
+                "so --prediction-type is not used."
+            ),
+        )
+    return checkpoint

@@ -1,1 +1,0 @@
-"""Architectures as data: their parts, weights, tensors and profiles. Nothing here imports torch."""

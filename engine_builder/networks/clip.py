@@ -1,0 +1,120 @@
+"""CLIP text encoders."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta
+
+from engine_builder.core.errors import InputError
+from engine_builder.networks.network import CHUNK, Count, Depth, Network, Shapes, Tensor, linear, norm
+
+
+class Clip(Network, frozen=True, tag="clip"):
+    KEY_FIELDS = (
+        *("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"),
+        *("vocab_size", "hidden_act", "layer_norm_eps", "projection_dim"),
+    )
+    AXES = ("batch",)
+    LIBRARY = "transformers"
+
+    hidden_size: Count = 512
+    intermediate_size: Count = 2048
+    num_attention_heads: Count = 8
+    num_hidden_layers: Depth = 12
+    vocab_size: Count = 49408
+    hidden_act: Literal["quick_gelu", "gelu"] = "quick_gelu"
+    layer_norm_eps: float = 1e-5
+    projection_dim: Annotated[int, Meta(ge=0)] = 0
+    """Width of ``text_embeds``; 0 for an encoder with no projection."""
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], projection: bool) -> Self:
+        width = config.get("projection_dim", 512) if projection else 0
+        clip = cls._convert(
+            {**config, "projection_dim": width}, {"max_position_embeddings": CHUNK, "model_type": "clip_text_model"}
+        )
+        if clip.hidden_size % clip.num_attention_heads:
+            raise InputError(f"hidden_size {clip.hidden_size} does not divide into {clip.num_attention_heads} heads")
+        return clip
+
+    def weights(self) -> Shapes:
+        width = self.hidden_size
+        shapes: Shapes = {
+            "text_model.embeddings.token_embedding.weight": (self.vocab_size, width),
+            "text_model.embeddings.position_embedding.weight": (CHUNK, width),
+        }
+        for index in range(self.num_hidden_layers):
+            layer = f"text_model.encoder.layers.{index}"
+            for projection in ("q", "k", "v", "out"):
+                shapes |= linear(f"{layer}.self_attn.{projection}_proj", width, width)
+            shapes |= norm(f"{layer}.layer_norm1", width) | norm(f"{layer}.layer_norm2", width)
+            shapes |= linear(f"{layer}.mlp.fc1", width, self.intermediate_size)
+            shapes |= linear(f"{layer}.mlp.fc2", self.intermediate_size, width)
+        shapes |= norm("text_model.final_layer_norm", width)
+        return shapes | (
+            linear("text_projection", width, self.projection_dim, bias=False) if self.projection_dim else {}
+        )
+
+    def inputs(self, precision: str) -> tuple[Tensor, ...]:
+        return (Tensor("input_ids", "int32", ("batch", CHUNK)),)
+
+    def outputs(self, precision: str) -> tuple[Tensor, ...]:
+        layers = ("batch", self.num_hidden_layers + 1, CHUNK, self.hidden_size)
+        outputs = (
+            Tensor("last_hidden_state", precision, ("batch", CHUNK, self.hidden_size)),
+            Tensor("hidden_states", precision, layers),
+            Tensor("normed_hidden_states", precision, layers),
+        )
+        return (
+            (*outputs, Tensor("text_embeds", precision, ("batch", self.projection_dim)))
+            if self.projection_dim
+            else outputs
+        )
+
+    def head_sizes(self) -> set[int]:
+        return {self.hidden_size // self.num_attention_heads}
+
+    def module(self) -> Any:
+        from transformers import CLIPTextConfig, CLIPTextModelWithProjection
+
+        config = CLIPTextConfig(**msgspec.structs.asdict(self) | {"projection_dim": self.projection_dim or 1})
+        config._attn_implementation = "sdpa"
+        module = CLIPTextModelWithProjection(config)
+        if not self.projection_dim:
+            del module.text_projection
+        return module
+
+    def forward(self, module: Any, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        import torch
+
+        ids = inputs["input_ids"]
+        model = module.text_model
+        # The layers are called directly, so that causality is a flag on the attention and not a mask tensor.
+        states = [model.embeddings.token_embedding(ids) + model.embeddings.position_embedding.weight]
+        for layer in model.encoder.layers:
+            states.append(_causal(layer, states[-1]))
+        stacked = torch.stack(states, dim=1)
+        normed = model.final_layer_norm(stacked)
+        last = normed[:, -1]
+        if not self.projection_dim:
+            return last, stacked, normed
+        end = ids.float().argmax(dim=1)  # the end token has the highest id
+        pooled = (last * (torch.arange(CHUNK, device=ids.device) == end[:, None]).to(last.dtype)[:, :, None]).sum(dim=1)
+        return last, stacked, normed, module.text_projection(pooled)
+
+    def check_values(self, inputs: Mapping[str, Any]) -> None:
+        if not 0 <= inputs["input_ids"].min() <= inputs["input_ids"].max() < self.vocab_size:
+            raise InputError(f"token ids must be below {self.vocab_size}.")
+
+    def example(self, name: str, noise: Any) -> Any:
+        return noise.sigmoid() * min(500, self.vocab_size - 1)
+
+
+def _causal(layer: Any, state: Any) -> Any:
+    if "causal_attention_mask" not in inspect.signature(layer.forward).parameters:
+        return layer(state, None, is_causal=True)
+    mask = state.new_full((CHUNK, CHUNK), -math.inf).triu(1)  # transformers 4 takes only a mask
+    return layer(state, None, mask.expand(len(state), 1, -1, -1))[0]

@@ -1,0 +1,61 @@
+"""ControlNets: a UNet's down path, steered by an image, whose outputs are added to the UNet's skip connections."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+
+from engine_builder.networks.network import Count, Shapes, Tensor, conv
+from engine_builder.networks.unet import Denoiser
+
+_FIXED = {"_class_name": "ControlNetModel", "conditioning_channels": 3, "controlnet_conditioning_channel_order": "rgb"}
+
+
+class ControlNet(Denoiser, frozen=True, tag="controlnet"):
+    """Its outputs are unscaled, so that strength and guess mode need no engine of their own."""
+
+    KEY_FIELDS = (*Denoiser.KEY_FIELDS, "conditioning_embedding_out_channels", "global_pool_conditions")
+    KIND = "controlnet"
+
+    conditioning_embedding_out_channels: tuple[Count, Count, Count, Count] = (16, 32, 96, 256)
+    global_pool_conditions: bool = False
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls._from_levels(config, _FIXED)
+
+    @classmethod
+    def like(cls, unet: Denoiser) -> Self:
+        """The usual ControlNet for this UNet."""
+        shared = {name: getattr(unet, name) for name in Denoiser.__struct_fields__}
+        shared["in_channels"] = 4
+        return cls(**shared)
+
+    def weights(self) -> Shapes:
+        widths = self.conditioning_embedding_out_channels
+        name = "controlnet_cond_embedding"
+        shapes = self._down_and_middle() | conv(f"{name}.conv_in", 3, widths[0])
+        for index, (narrow, wide) in enumerate(itertools.pairwise(widths)):
+            shapes |= conv(f"{name}.blocks.{2 * index}", narrow, narrow) | conv(
+                f"{name}.blocks.{2 * index + 1}", narrow, wide
+            )
+        shapes |= conv(f"{name}.conv_out", widths[-1], self.block_out_channels[0])
+        for index, (width, _) in enumerate(self.skips()):
+            shapes |= conv(f"controlnet_down_blocks.{index}", width, width, 1)
+        return shapes | conv("controlnet_mid_block", self.block_out_channels[-1], self.block_out_channels[-1], 1)
+
+    def inputs(self, precision: str) -> tuple[Tensor, ...]:
+        return (*self._conditions(precision), Tensor("controlnet_cond", precision, ("batch", 3, "height", "width")))
+
+    def outputs(self, precision: str) -> tuple[Tensor, ...]:
+        return self.residual_tensors(precision)
+
+    def module(self) -> Any:
+        from diffusers.models.controlnets.controlnet import ControlNetModel
+
+        return ControlNetModel(**msgspec.structs.asdict(self) | {"global_pool_conditions": False})
+
+    def forward(self, module: Any, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        down, middle = module(**self._arguments(inputs), controlnet_cond=inputs["controlnet_cond"])
+        return (*down, middle)

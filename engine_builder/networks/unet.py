@@ -1,0 +1,253 @@
+"""The UNet of SD 1.x, SD 2.x and SDXL. ``Denoiser`` is the half of it that a ControlNet has too."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import msgspec
+from msgspec import Meta
+
+from engine_builder.core.errors import InputError
+from engine_builder.networks.network import Count, Depth, Network, Shapes, Tensor, attention, conv, linear, norm, resnet
+
+MOST_ELEMENTS = 2**31 - 1
+"""TensorRT's kernels index tensors with 32 bits."""
+
+_Block = Literal["CrossAttnDownBlock2D", "DownBlock2D"]
+_FIXED = {
+    "act_fn": "silu",
+    "attention_type": "default",
+    "center_input_sample": False,
+    "class_embed_type": None,
+    "conv_in_kernel": 3,
+    "conv_out_kernel": 3,
+    "cross_attention_norm": None,
+    "downsample_padding": 1,
+    "dual_cross_attention": False,
+    "encoder_hid_dim": None,
+    "flip_sin_to_cos": True,
+    "freq_shift": 0,
+    "mid_block_scale_factor": 1,
+    "mid_block_type": "UNetMidBlock2DCrossAttn",
+    "num_attention_heads": None,
+    "num_class_embeds": None,
+    "only_cross_attention": False,
+    "out_channels": 4,
+    "resnet_out_scale_factor": 1,
+    "resnet_skip_time_act": False,
+    "resnet_time_scale_shift": "default",
+    "reverse_transformer_layers_per_block": None,
+    "time_cond_proj_dim": None,
+    "time_embedding_act_fn": None,
+    "time_embedding_dim": None,
+    "time_embedding_type": "positional",
+    "timestep_post_act": None,
+}
+
+
+class Denoiser(Network, frozen=True):
+    KEY_FIELDS: ClassVar[tuple[str, ...]] = (
+        *("block_out_channels", "down_block_types", "attention_head_dim", "transformer_layers_per_block"),
+        *("layers_per_block", "cross_attention_dim", "in_channels", "norm_num_groups", "norm_eps"),
+        *("use_linear_projection", "addition_embed_type", "addition_time_embed_dim"),
+        "projection_class_embeddings_input_dim",
+    )
+    AXES = ("batch", "width", "height", "tokens")
+    SHARED_INPUTS = ("timestep",)
+
+    block_out_channels: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=4)] = (320, 640, 1280, 1280)
+    down_block_types: tuple[_Block, ...] = ("CrossAttnDownBlock2D",) * 3 + ("DownBlock2D",)
+    attention_head_dim: tuple[Count, ...] = (8, 8, 8, 8)
+    """The number of heads at each level, under the name that diffusers gives it."""
+    transformer_layers_per_block: tuple[Depth, ...] = (1, 1, 1, 1)
+    layers_per_block: Depth = 2
+    cross_attention_dim: Count = 1280
+    in_channels: Count = 4
+    norm_num_groups: Count = 32
+    norm_eps: float = 1e-5
+    use_linear_projection: bool = False
+    addition_embed_type: Literal["text_time"] | None = None
+    addition_time_embed_dim: Count | None = None
+    projection_class_embeddings_input_dim: Count | None = None
+
+    @classmethod
+    def _from_levels(cls, config: Mapping[str, Any], fixed: Mapping[str, Any]) -> Self:
+        levels = len(config.get("block_out_channels") or cls().block_out_channels)
+        per_level = {}
+        for name, default in (("attention_head_dim", 8), ("transformer_layers_per_block", 1)):
+            value = config.get(name, default)
+            per_level[name] = [value] * levels if isinstance(value, int) else value
+        if "mid_block_type" in config and config["mid_block_type"] is None:
+            raise InputError("a network with no middle block is not supported")
+        network = cls._convert({**config, **per_level}, {**fixed, **_FIXED})
+        for name in ("down_block_types", *per_level):
+            if len(getattr(network, name)) != levels:
+                raise InputError(f"{name} must have {levels} values, as block_out_channels does")
+        for width, heads in zip(network.block_out_channels, network.attention_head_dim, strict=True):
+            if width % heads or width % network.norm_num_groups:
+                raise InputError(
+                    f"{width} channels do not divide into {heads} heads and {network.norm_num_groups} groups"
+                )
+        if network.addition_embed_type and network.pooled_width <= 0:
+            raise InputError("text_time needs addition_time_embed_dim and projection_class_embeddings_input_dim")
+        return network
+
+    @property
+    def pooled_width(self) -> int:
+        """Width of SDXL's pooled prompt: what is left beside the six embedded size and crop numbers."""
+        if not (self.projection_class_embeddings_input_dim and self.addition_time_embed_dim):
+            return 0
+        return self.projection_class_embeddings_input_dim - 6 * self.addition_time_embed_dim
+
+    @property
+    def time_width(self) -> int:
+        return 4 * self.block_out_channels[0]
+
+    def attends(self, level: int) -> bool:
+        return self.down_block_types[level] == "CrossAttnDownBlock2D"
+
+    def head_sizes(self) -> set[int]:
+        return {width // heads for width, heads in zip(self.block_out_channels, self.attention_head_dim, strict=True)}
+
+    def rows(self, images: int, width: int, height: int) -> int:
+        """The widest tensors are the gated feed-forward (8 channels for 1) and a joined skip connection."""
+        widths = self.block_out_channels
+        largest = max(
+            (8 * channels if self.attends(level) else channels + max(widths[level : level + 2]))
+            * -(-width // (8 << level))
+            * -(-height // (8 << level))
+            for level, channels in enumerate(widths)
+        )
+        return max(1, min(2 * images, MOST_ELEMENTS // largest))
+
+    def skips(self) -> list[tuple[int, int]]:
+        """Channels and pixels per cell of each tensor that the down path hands to the up path."""
+        skips = [(self.block_out_channels[0], 8)]
+        for level, width in enumerate(self.block_out_channels):
+            skips += [(width, 8 << level)] * self.layers_per_block
+            if level < len(self.block_out_channels) - 1:
+                skips.append((width, 16 << level))
+        return skips
+
+    def residual_tensors(self, precision: str) -> tuple[Tensor, ...]:
+        """What a ControlNet hands to a UNet."""
+        skips = self.skips()
+        places = {f"down_residual_{index}": skip for index, skip in enumerate(skips)} | {"mid_residual": skips[-1]}
+        return tuple(
+            Tensor(name, precision, ("batch", width, f"height/{cell}", f"width/{cell}"))
+            for name, (width, cell) in places.items()
+        )
+
+    def _conditions(self, precision: str) -> tuple[Tensor, ...]:
+        inputs = (
+            Tensor("sample", precision, ("batch", self.in_channels, "height/8", "width/8")),
+            Tensor("timestep", "fp32", ("batch",)),
+            Tensor("encoder_hidden_states", precision, ("batch", "tokens", self.cross_attention_dim)),
+        )
+        if not self.addition_embed_type:
+            return inputs
+        return (
+            *inputs,
+            Tensor("text_embeds", precision, ("batch", self.pooled_width)),
+            Tensor("time_ids", "fp32", ("batch", 6)),
+        )
+
+    def _arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The conditions, as diffusers takes them."""
+        arguments = {name: inputs[name] for name in ("sample", "timestep", "encoder_hidden_states")}
+        if self.addition_embed_type:
+            arguments["added_cond_kwargs"] = {name: inputs[name] for name in ("text_embeds", "time_ids")}
+        return arguments | {"return_dict": False}
+
+    def example(self, name: str, noise: Any) -> Any:
+        if name in ("timestep", "time_ids"):
+            return (noise.sigmoid() * 500).ceil()
+        return noise.tanh() if name == "controlnet_cond" else noise
+
+    def _transformer(self, name: str, level: int) -> Shapes:
+        width = self.block_out_channels[level]
+        shapes = norm(f"{name}.norm", width)
+        for end in (f"{name}.proj_in", f"{name}.proj_out"):
+            shapes |= linear(end, width, width) if self.use_linear_projection else conv(end, width, width, 1)
+        for index in range(self.transformer_layers_per_block[level]):
+            block = f"{name}.transformer_blocks.{index}"
+            shapes |= norm(f"{block}.norm1", width) | norm(f"{block}.norm2", width) | norm(f"{block}.norm3", width)
+            shapes |= attention(f"{block}.attn1", width, width, bias=False)
+            shapes |= attention(f"{block}.attn2", width, self.cross_attention_dim, bias=False)
+            shapes |= linear(f"{block}.ff.net.0.proj", width, 8 * width) | linear(f"{block}.ff.net.2", 4 * width, width)
+        return shapes
+
+    def _down_and_middle(self) -> Shapes:
+        previous = self.block_out_channels[0]
+        time = self.time_width
+        last = len(self.block_out_channels) - 1
+        shapes = conv("conv_in", self.in_channels, previous)
+        shapes |= linear("time_embedding.linear_1", previous, time) | linear("time_embedding.linear_2", time, time)
+        if self.addition_embed_type and self.projection_class_embeddings_input_dim:
+            shapes |= linear("add_embedding.linear_1", self.projection_class_embeddings_input_dim, time)
+            shapes |= linear("add_embedding.linear_2", time, time)
+        for level, width in enumerate(self.block_out_channels):
+            for index in range(self.layers_per_block):
+                shapes |= resnet(f"down_blocks.{level}.resnets.{index}", previous, width, time)
+                previous = width
+                if self.attends(level):
+                    shapes |= self._transformer(f"down_blocks.{level}.attentions.{index}", level)
+            if level < last:
+                shapes |= conv(f"down_blocks.{level}.downsamplers.0.conv", width, width)
+        for index in range(2):
+            shapes |= resnet(f"mid_block.resnets.{index}", previous, previous, time)
+        return shapes | self._transformer("mid_block.attentions.0", last)
+
+
+class UNet(Denoiser, frozen=True, tag="unet"):
+    KEY_FIELDS = (*Denoiser.KEY_FIELDS, "residuals")
+
+    residuals: bool = False
+    """Whether it takes a ControlNet's outputs."""
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        unet = cls._from_levels(config, {"_class_name": "UNet2DConditionModel"})
+        if list(config.get("up_block_types") or unet.up_block_types) != unet.up_block_types:
+            raise InputError("up_block_types that do not mirror down_block_types are not supported")
+        return unet
+
+    @property
+    def up_block_types(self) -> list[str]:
+        return [block.replace("Down", "Up") for block in reversed(self.down_block_types)]
+
+    def weights(self) -> Shapes:
+        shapes = self._down_and_middle()
+        skips = self.skips()
+        previous = self.block_out_channels[-1]
+        for block, (level, width) in enumerate(reversed(list(enumerate(self.block_out_channels)))):
+            for index in range(self.layers_per_block + 1):
+                shapes |= resnet(
+                    f"up_blocks.{block}.resnets.{index}", previous + skips.pop()[0], width, self.time_width
+                )
+                previous = width
+                if self.attends(level):
+                    shapes |= self._transformer(f"up_blocks.{block}.attentions.{index}", level)
+            if level:
+                shapes |= conv(f"up_blocks.{block}.upsamplers.0.conv", width, width)
+        return shapes | norm("conv_norm_out", previous) | conv("conv_out", previous, 4)
+
+    def inputs(self, precision: str) -> tuple[Tensor, ...]:
+        return self._conditions(precision) + (self.residual_tensors(precision) if self.residuals else ())
+
+    def outputs(self, precision: str) -> tuple[Tensor, ...]:
+        return (Tensor("out_sample", precision, ("batch", 4, "height/8", "width/8")),)
+
+    def module(self) -> Any:
+        from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
+
+        settings = msgspec.structs.asdict(self)
+        del settings["residuals"]
+        return UNet2DConditionModel(**settings, up_block_types=tuple(self.up_block_types))
+
+    def forward(self, module: Any, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        arguments = self._arguments(inputs)
+        if self.residuals:
+            down = [inputs[f"down_residual_{index}"] for index in range(len(self.skips()))]
+            arguments["down_block_additional_residuals"] = down
+            arguments["mid_block_additional_residual"] = inputs["mid_residual"]
+        return tuple(module(**arguments))

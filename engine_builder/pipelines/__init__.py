@@ -1,0 +1,1 @@
+"""Loaded engines in diffusers: pipelines, schedulers and tokenizers, for any family."""

@@ -1,0 +1,98 @@
+"""Engines in memory, as the library hands them out. diffusers is imported only when a pipeline is asked for."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from engine_builder.core.errors import needing_packages
+from engine_builder.pipelines.tokenizers import load_tokenizers
+from engine_builder.runtime.loader import Loader
+from engine_builder.spec import Spec
+
+if TYPE_CHECKING:
+    from engine_builder.families.adapter import Parts
+    from engine_builder.pipelines.attachment import Attachment
+
+_KEEP: Any = object()
+
+
+class Loaded(Loader):
+    """Callable parts by name. Get one from ``Engines.load``, and close it, or use ``with``, to free its memory."""
+
+    def __init__(self, *args: Any) -> None:
+        self._tokenizers: dict[str, Any] = {}
+        self._pipelines: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._attachments: list[Attachment] = []
+        super().__init__(*args)
+
+    def close(self) -> None:
+        """Detach from any pipelines and free everything. Tensors that were returned stay valid."""
+        with self._lock:
+            while self._attachments:
+                self._attachments.pop().detach()
+            super().close()
+
+    def swap(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        loras: Sequence[Any] | None = _KEEP,
+        *,
+        revision: str | None = None,
+        prediction_type: str | None = None,
+    ) -> dict[str, int]:
+        """Give swappable plans another model or LoRAs, and return how many inputs changed in each part.
+
+        What is left out stays as it is, and ``loras=[]`` removes all. A failure leaves the old weights in use.
+        """
+        changes: dict[str, Any] = {} if loras is _KEEP else {"loras": loras}
+        if model is not None:
+            changes |= {"model": model, "revision": revision, "prediction_type": prediction_type}
+        with self._lock:
+            return self._swap_to(dataclasses.replace(self.spec, **changes))
+
+    def _swap_to(self, spec: Spec) -> dict[str, int]:
+        before = replace(self.spec.identity, loras=spec.identity.loras)
+        changed = super()._swap_to(spec)
+        if spec.identity != before:
+            self._tokenizers.clear()
+        for pipe in self._pipelines:
+            self.checkpoint.family.pipeline().follow_settings(pipe, self.checkpoint.settings)
+        return changed
+
+    @needing_packages()
+    def pipeline(self, task: str = "text2img", *, controlnet: bool = True) -> Any:
+        """A stock diffusers pipeline that runs on the engines. ``task`` is text2img, img2img or inpaint.
+
+        Engines that have ControlNets give that task's ControlNet pipeline, unless ``controlnet`` is false.
+        """
+        from engine_builder.pipelines.stock import stock_pipeline
+
+        pipe = stock_pipeline(
+            self._as_parts(), task, self.tokenizers(), controlnet and bool(self.checkpoint.controlnets)
+        )
+        self._pipelines.add(pipe)
+        return pipe
+
+    @needing_packages()
+    def attach(self, pipe: Any) -> "Attachment":
+        """Put the engines into a diffusers pipeline. ``detach()`` on the result, or leaving its ``with``, undoes it."""
+        from engine_builder.pipelines.attachment import Attachment
+
+        self._attachments = [attachment for attachment in self._attachments if attachment.attached]
+        self._attachments.append(Attachment(pipe, self._as_parts(), self.keys()))
+        return self._attachments[-1]
+
+    def tokenizers(self) -> dict[str, Any]:
+        """The model's tokenizers, under diffusers' names for them."""
+        with self._lock:
+            self._tokenizers = self._tokenizers or load_tokenizers(self.spec, self.checkpoint, self._report)
+            return dict(self._tokenizers)
+
+    def _as_parts(self) -> "Parts":
+        from engine_builder.families.adapter import Parts
+
+        return Parts(self._call, self.check_finite, self.checkpoint, self.device, self.dtype)

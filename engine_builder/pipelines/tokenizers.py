@@ -1,0 +1,54 @@
+"""Where a model's tokenizers are. Only generating needs them."""
+
+from pathlib import Path
+from typing import Any
+
+from engine_builder.checkpoints.download import Needs
+from engine_builder.checkpoints.folder import has_tokenizer, tokenizer_names
+from engine_builder.checkpoints.hub import Repository
+from engine_builder.core.errors import Error, InputError
+from engine_builder.core.events import Reporter
+from engine_builder.families.family import Checkpoint
+from engine_builder.model import locate
+from engine_builder.spec import Spec
+
+
+def padding_for(name: str, spec: Spec, checkpoint: Checkpoint) -> dict[str, str]:
+    """With this, one ``--tokenizer`` serves any family."""
+    part = next(part for part, tokenizer in checkpoint.family.TOKENIZERS.items() if tokenizer == name)
+    return checkpoint.family.padding(checkpoint.networks[part]) if spec.tokenizer else {}
+
+
+def tokenizer_folders(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dict[str, Path]:
+    """The one that the spec names, or the model's own, or its family's from the Hub."""
+    names = tokenizer_names(checkpoint.family).values()
+    root = checkpoint.folder
+    if spec.tokenizer:
+        root = Path(spec.tokenizer).expanduser()
+        folders = {name: next(filter(has_tokenizer, (root / name, root / "tokenizer", root)), None) for name in names}
+        if None in folders.values():
+            raise InputError(
+                f"--tokenizer {root} needs tokenizer_config.json, with tokenizer.json or vocab.json and merges.txt."
+            )
+        return {name: folder for name, folder in folders.items() if folder}
+    if root is None or not all(has_tokenizer(root / name) for name in names):
+        source = locate(spec.identity)
+        repository = source if isinstance(source, Repository) else Repository(checkpoint.family.repository, "main")
+        try:
+            root = repository.fetch(Needs(tokenizers=True), report)
+        except Error as error:
+            raise type(error)(
+                f"{spec.model} has no tokenizer on this machine. Name one with --tokenizer DIR.\n{error}"
+            ) from error
+    return {name: root / name for name in names}
+
+
+def load_tokenizers(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dict[str, Any]:
+    load = checkpoint.family.pipeline().load_tokenizer
+    tokenizers = {}
+    for name, folder in tokenizer_folders(spec, checkpoint, report).items():
+        try:
+            tokenizers[name] = load(folder, **padding_for(name, spec, checkpoint))
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise InputError(f"Cannot read the tokenizer in {folder}: {error}") from error
+    return tokenizers

@@ -1,0 +1,1 @@
+"""What is known about a built plan, and which calls it takes."""

@@ -1,0 +1,157 @@
+"""What the child processes run. The heavy libraries are imported here, on use, and never by the caller."""
+
+import gc
+import importlib.metadata
+import os
+import re
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from engine_builder.cache.hints import Hint
+from engine_builder.cache.store import Key, Store
+from engine_builder.core.errors import BuildError, UnsupportedSystemError
+from engine_builder.core.events import Reporter
+from engine_builder.core.files import sha256_of
+from engine_builder.networks.network import corner
+from engine_builder.plans.plan import Plan, engine_at
+from engine_builder.resolve.jobs import Job
+from engine_builder.target.bindings import import_builder, load_library, use_device
+from engine_builder.target.fit import check_fit
+from engine_builder.target.machine import detect
+
+GRAPH = "graph.onnx"
+PLAN = "engine.plan"
+LIBRARY_SUFFIX = ".dll" if os.name == "nt" else ".so"
+EXPORTERS = {
+    "torch": "2.13",
+    "diffusers": "0.43",
+    "transformers": "5.27",
+    "onnxscript": "0.7",
+    "onnx-ir": "1.2",
+    "onnx": "1.24",
+    "onnx-graphsurgeon": "0.6.1",
+    "onnxruntime": "1.32",
+}
+"""The least versions that are known to give the graph of ``GRAPH_REVISION``. The ``export`` extra has the same."""
+
+
+def export_graph(report: Reporter, job: Job, scratch: Path) -> dict[str, str]:
+    """Write the cleaned graph into ``scratch``, and return the versions that made it."""
+    gc.disable()  # tracing makes millions of objects that stay alive, and collecting takes a sixth of its time
+    report("started", job.part, "export")
+    import_builder(job.target)  # a broken install should not cost a whole export first
+    versions = _exporter_versions(job)
+    from engine_builder.stages.clean import clean
+    from engine_builder.stages.export import export
+
+    export(job.network, job.precision, scratch / "raw.onnx")
+    report("finished", job.part, "export")
+    report("started", job.part, "clean")
+    print(clean(scratch / "raw.onnx", scratch / GRAPH))
+    report("finished", job.part, "clean")
+    return versions
+
+
+def _exporter_versions(job: Job) -> dict[str, str]:
+    versions = {
+        name: next((each.version for each in importlib.metadata.distributions(name=name)), "0") for name in EXPORTERS
+    }
+    if old := [f'"{name}>={least}"' for name, least in EXPORTERS.items() if _numbers(versions[name]) < _numbers(least)]:
+        raise UnsupportedSystemError(
+            f"The graph of {job.part} is not in the cache, and exporting it needs more: pip install {' '.join(old)}\n"
+            "To leave this environment as it is, build once from another with the same --cache-dir."
+        )
+    return versions
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def load_libraries(job: Job, scratch: Path) -> None:
+    for role, library in job.libraries.items():
+        load_library(import_builder(job.target), scratch / f"{role}{LIBRARY_SUFFIX}", library.sha256)
+
+
+def compile_graph(report: Reporter, job: Job, scratch: Path, cache_folder: Path, versions: dict[str, str]) -> Plan:
+    """Compile the graph in ``scratch`` to a plan beside it. Plugins and the swappable layout rewrite it first."""
+    report("started", job.part, "compile")
+    from engine_builder.stages.apply_plugins import apply_plugins
+    from engine_builder.stages.clean import lay_out_swappable
+    from engine_builder.stages.compile import Compilation, compile_plan
+    from engine_builder.weights.arrays import Reader
+
+    timings = None
+    if job.target.backend == "tensorrt":
+        use_device(job.device)
+        timings = Hint(Store(cache_folder), Key("timings", msgspec.to_builtins(job.target)))
+    graph = scratch / GRAPH
+    if job.plugins:
+        apply_plugins(graph, job.network.KIND or job.part, job.plugins)
+    load_libraries(job, scratch)
+    plan = Plan(
+        part=job.part,
+        model=job.model,
+        network=job.network,
+        precision=job.precision,
+        inputs=job.network.inputs(job.precision),
+        outputs=job.network.outputs(job.precision),
+        profiles=job.profiles,
+        target=job.target,
+        weights_digest=job.weights_digest,
+        weight_inputs=lay_out_swappable(graph, job.network.weights(), graph) if job.swappable else (),
+        weight_bytes=job.network.weight_bytes(job.precision),
+        activation_bytes=None,
+        versions=versions,
+    )
+    read = Reader(job.precision, mapped=True)
+    baked = {name: read(name, weight) for name, weight in job.weights.items()}
+    needed = compile_plan(Compilation(plan, graph, baked, job.optimization_level), scratch / PLAN, report, timings)
+    report("finished", job.part, "compile")
+    return replace(plan, activation_bytes=needed)
+
+
+def can_try(job: Job) -> bool:
+    devices = detect().devices
+    return job.device < len(devices) and devices[job.device].capability in job.target.capabilities
+
+
+def try_plan(report: Reporter, job: Job, plan: Plan, path: Path) -> None:
+    """A new plan must load and give finite output before it is published.
+
+    A swappable plan gets random weights, as building it needs no real ones.
+    """
+    import torch
+
+    from engine_builder.runtime.activations import Activations
+    from engine_builder.runtime.device import Device
+    from engine_builder.runtime.reference import example_inputs
+    from engine_builder.runtime.tensorrt_runner import TensorRtRunner
+
+    try:
+        check_fit(plan.target, detect().devices[job.device], any_driver=False)
+        device = Device(job.device)
+    except UnsupportedSystemError as error:
+        report("warning", job.part, message=f"the plan was not tried on the GPU. {error}")
+        return
+    report("started", job.part, "trial")
+    load_libraries(job, path.parent)
+    engine = engine_at(plan, "", "built", 0, [(path, sha256_of(path))] * 2)
+    runner = TensorRtRunner(engine, device, Activations(device), None)
+    torch.manual_seed(0)
+    for weight in plan.weight_inputs:
+        runner.set_weight(weight, torch.randn(weight.shape) * 0.02)
+    for index, profile in enumerate(plan.profiles):
+        axes = corner(profile, "min")
+        results = runner.prepare(index, axes)(
+            list(example_inputs(plan.network, plan.precision, axes, device.torch).values())
+        )
+        if not all(result.isfinite().all() for result in results):
+            advice = (
+                "Build with --precision bf16 or fp32." if plan.precision == "fp16" else "Its weights may be damaged."
+            )
+            raise BuildError(f"the plan gives NaN or infinity in {plan.precision}, so it was not published. {advice}")
+    runner.close()
+    report("finished", job.part, "trial")

@@ -1,0 +1,59 @@
+"""Entries and engines, as the command and the service show them."""
+
+import contextlib
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from engine_builder.cache.inventory import Item, inventory
+from engine_builder.cache.store import DamageError, Store
+from engine_builder.networks.network import describe
+from engine_builder.plans.plan import Engine
+from engine_builder.resolve.jobs import plan_in
+
+
+class Listed(msgspec.Struct, kw_only=True):
+    key: str
+    kind: str
+    model: str = ""
+    part: str = ""
+    precision: str = ""
+    swappable: bool = False
+    ranges: list[str] = []
+    target: str = ""
+    size: int
+    last_used: str
+    pinned: bool
+    damage: str | None
+
+
+def list_entries(store: Store, graphs: bool = False) -> list[Listed]:
+    """The most recently used first."""
+    rows = map(_listed, sorted(inventory(store), key=lambda item: -item.last_used))
+    return [row for row in rows if graphs or row.kind != "graph"]
+
+
+def _listed(item: Item) -> Listed:
+    kind = item.manifest.key.kind if item.manifest else "unknown"
+    when = datetime.fromtimestamp(item.last_used, UTC).isoformat(timespec="seconds")
+    row = Listed(key=item.key, kind=kind, size=item.size, last_used=when, pinned=item.pinned, damage=item.damage)
+    if item.manifest:
+        row.part = str(item.manifest.details.get("part", ""))
+        with contextlib.suppress(DamageError):
+            plan = plan_in(item.manifest)
+            row.model = plan.model
+            row.precision = plan.precision
+            row.swappable = plan.swappable
+            row.ranges = [describe(profile) for profile in plan.profiles]
+            row.target = str(plan.target)
+    return row
+
+
+def engine_json(engine: Engine) -> dict[str, Any]:
+    stored = ("key", "path", "status", "size", "precision", "swappable", "target")
+    running = ("inputs", "outputs", "weight_bytes", "activation_bytes")
+    profiles = [
+        {axis: msgspec.structs.asdict(bounds) for axis, bounds in profile.items()} for profile in engine.profiles
+    ]
+    return {name: getattr(engine, name) for name in stored + running} | {"profiles": profiles}

@@ -1,0 +1,44 @@
+"""What the operator has chosen."""
+
+import ipaddress
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from engine_builder.core.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Configuration:
+    host: str
+    port: int
+    cache_dir: str | None
+    models_dir: Path | None
+    allow_hub: Sequence[str]
+    runtime: str
+    token: str | None = field(repr=False)
+    sign_key: str | None
+    no_build: bool
+    max_builds: int
+    max_queue: int
+    max_loaded: int
+    log: Callable[[dict[str, Any]], None]
+
+    def __post_init__(self) -> None:
+        if not (self.token or is_loopback(self.host)):
+            raise InputError(
+                f"Other machines can reach --host {self.host}, so it needs a token. Set TRT_BUILD_TOKEN or --token."
+            )
+        if self.token and not all("!" <= character <= "~" for character in self.token):
+            raise InputError("The token travels in a header, so it must be printable ASCII with no spaces.")
+        if self.models_dir and not os.path.isdir(self.models_dir):
+            raise InputError(f"--models-dir {self.models_dir} is not a folder.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

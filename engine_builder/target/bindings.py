@@ -1,0 +1,72 @@
+"""TensorRT's Python module: importing the right one, its logger, and plugin libraries."""
+
+import ctypes
+import importlib
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from engine_builder.core.errors import Error, UnsupportedSystemError
+from engine_builder.target.machine import MODULES, Target, checked, four_parts, install_command
+
+_loaded: dict[str, Any] = {}
+"""By digest. TensorRT refuses to register a plugin twice, and a library must stay loaded while any engine uses it."""
+
+
+def make_logger(trt: Any, on_line: Callable[[str], None] | None = None) -> Any:
+    """``logger.reason()`` gives the errors since it was last asked. ``on_line`` sees everything above VERBOSE."""
+    errors: deque[str] = deque(maxlen=8)  # appends and pops are atomic, and TensorRT logs from its own threads
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                errors.append(message)
+            if on_line and int(severity) <= int(trt.ILogger.INFO):
+                on_line(message)
+
+        def reason(self) -> str:
+            return "\n".join(errors.popleft()[:1000] for _ in range(len(errors))) or "TensorRT gave no reason."
+
+    return Logger()
+
+
+def load_library(trt: Any, path: Path, sha256: str) -> None:
+    if sha256 in _loaded:
+        return
+    try:
+        library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise Error(f"Cannot load a plugin library: {error}") from error
+    # A library either registers its plugins as it loads, or offers them through getCreators.
+    if hasattr(library, "getCreators") and trt.get_plugin_registry().load_library(str(path)) is None:
+        raise Error(f"TensorRT refused the plugin library {path}. Another may have registered the same plugins.")
+    _loaded[sha256] = library
+
+
+def import_builder(target: Target) -> Any:
+    """Import the target's TensorRT, and refuse any other version that the process has picked up."""
+    name = MODULES[target.backend]
+    try:
+        module = importlib.import_module(name)
+        version = four_parts(module.__version__)
+    except (ImportError, OSError, AttributeError) as error:
+        mend = install_command(target.backend, again=True)
+        raise UnsupportedSystemError(f"{target.product} cannot be imported ({error}). Install it: {mend}") from error
+    if version != target.version:
+        raise UnsupportedSystemError(
+            f"The plan is for {target.product} {target.version}, but {version} was imported from {module.__file__}. "
+            f"Remove the other copy, or install this one: pip install {name}=={target.version}"
+        )
+    return module
+
+
+def use_device(index: int) -> None:
+    """Make a device current on this thread. TensorRT builds for the current device."""
+    from cuda.bindings import driver as cuda
+
+    checked(cuda.cuInit(0))
+    checked(cuda.cuCtxSetCurrent(checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(index))))))

@@ -1,0 +1,1 @@
+"""Named tensors, wherever they lie. Nothing here knows what they are for."""

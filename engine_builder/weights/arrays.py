@@ -1,0 +1,101 @@
+"""Weights as numpy arrays, copied only where the type or layout must change or a LoRA is merged."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine_builder.core.errors import InputError
+from engine_builder.networks.network import DTYPE_NAMES
+from engine_builder.weights.named import Delta, Source, Weight, Weights, check_unchanged
+
+Array = NDArray[Any]
+_INTEGERS = {"I64": "int64", "I32": "int32"}
+"""Only a LoRA's alpha may be one."""
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # it can take over a second to import
+
+        scalar: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar)
+    return np.dtype(_INTEGERS.get(name, name))
+
+
+class Reader:
+    """Gives weights as contiguous arrays in one precision.
+
+    Mapping saves a copy, but a file that is cut short meanwhile kills the process. So only child processes map.
+    """
+
+    def __init__(self, precision: str, mapped: bool = False) -> None:
+        self._precision = precision
+        self._mapped = mapped
+        self._maps: dict[Source, Any] = {}
+
+    def __call__(self, name: str, weight: Weight) -> Array:
+        array = self.stored(name, weight, self._precision, writable=bool(weight.deltas))
+        if weight.deltas:
+            from engine_builder.weights.merge import merge
+
+            merge(array, self._precision, [self.factors(name, delta) for delta in weight.deltas])
+        return array
+
+    def factors(self, name: str, delta: Delta) -> tuple[Array, Array]:
+        """The up matrix, scaled, and the down matrix."""
+        alpha = float(self.stored(name, delta.alpha, "fp32").sum()) if delta.alpha else 1.0
+        return self.stored(name, delta.up, "fp32") * np.float32(alpha * delta.scale), self.stored(
+            name, delta.down, "fp32", True
+        )
+
+    def stored(self, name: str, weight: Weight, precision: str, writable: bool = False) -> Array:
+        try:
+            with np.errstate(over="raise"):
+                return np.require(
+                    self._view(weight), numpy_type(DTYPE_NAMES[precision]), ["C", "A", "W"] if writable else ["C", "A"]
+                )
+        except FloatingPointError as error:
+            raise InputError(
+                f"{weight.source}: {name} has values too large for {precision}. Use --precision fp32."
+            ) from error
+        except (OSError, TypeError, ValueError) as error:
+            check_unchanged({name: weight})
+            raise InputError(f"Cannot read {name} from {weight.source}: {error}") from error
+
+    def _view(self, weight: Weight) -> Array:
+        stored = weight.stored
+        kind = numpy_type(stored.dtype)
+        if self._mapped:
+            if weight.source not in self._maps:
+                self._maps[weight.source] = weight.source.mapped()
+            data = self._maps[weight.source][stored.offset :]
+        else:
+            span = 1 + sum((length - 1) * step for length, step in zip(stored.shape, stored.steps, strict=True))
+            data = weight.source.read(stored.offset, span * kind.itemsize)
+        return np.ndarray(stored.shape, kind, data, strides=[step * kind.itemsize for step in stored.steps])
+
+
+def hash_weights(weights: Weights, precision: str, check_cancel: Callable[[], None]) -> str:
+    """A LoRA counts by its scaled factors. The merged values could differ in the last bit from one processor to
+    another.
+    """
+    reader = Reader(precision)
+
+    def digest(array: Array) -> str:
+        return hashlib.sha256(array.view(np.uint8).data).hexdigest()
+
+    def line(name: str) -> str:
+        check_cancel()
+        array = reader.stored(name, weights[name], precision)
+        deltas = sorted(" ".join(map(digest, reader.factors(name, delta))) for delta in weights[name].deltas)
+        return " ".join([name, str(list(array.shape)), digest(array), *deltas]) + "\n"
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        lines = "".join(pool.map(line, sorted(weights)))
+    check_unchanged(weights)
+    return hashlib.sha256(lines.encode()).hexdigest()

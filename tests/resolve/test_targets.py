@@ -1,0 +1,109 @@
+"""Choosing a builder, and the ``tensorrt`` path, on a pretend machine."""
+
+import dataclasses
+
+import pytest
+
+import engine_builder as eb
+from engine_builder.target.machine import choose_target
+from tests.doubles.machine import ADA, AMPERE, HOPPER, TURING
+from tests.support.command import files_under, run
+
+
+@pytest.fixture
+def spec(model):
+    return eb.Spec(model, parts="vae_encoder", min_size=64, opt_size=64)
+
+
+def test_auto_takes_tensorrt_only_with_the_package_and_a_gpu(machine, spec):
+    assert choose_target(spec).capabilities == ("sm80", "sm86", "sm89", "sm120", "sm121")
+    machine.set(gpus=[TURING])
+    assert choose_target(spec).capabilities == ("sm75",)
+    machine.set(gpus=[HOPPER])
+    with pytest.raises(eb.UnsupportedSystemError, match=r'H100.*pip install "tensorrt'):
+        choose_target(spec)
+    machine.install_tensorrt("10.14.1.48.post1")
+    assert str(choose_target(spec)) == "TensorRT 10.14.1.48 for NVIDIA H100, driver 580.65.06"
+    machine.set(driver=None)
+    assert choose_target(spec).backend == "rtx"
+    with pytest.raises(eb.UnsupportedSystemError, match="no GPU"):
+        choose_target(dataclasses.replace(spec, backend="tensorrt"))
+
+
+def test_an_old_tensorrt_is_refused(machine, spec):
+    machine.install_tensorrt("10.13.3.9")
+    with pytest.raises(eb.UnsupportedSystemError, match=r"10\.13\.3\.9 is not supported"):
+        eb.find(spec)
+
+
+def test_the_key_follows_the_device_and_not_its_index(machine, store, spec):
+    machine.install_tensorrt()
+    machine.set(gpus=[ADA, AMPERE])
+    key = eb.ensure(dataclasses.replace(spec, device=1))["vae_encoder"].key
+    assert machine.calls("current")[0] == [AMPERE["name"]]
+    assert eb.find(spec) is None
+    machine.set(gpus=[AMPERE, ADA])
+    assert eb.find(spec)["vae_encoder"].key == key
+    with pytest.raises(eb.UnsupportedSystemError, match="no device 2"):
+        eb.find(dataclasses.replace(spec, device=2))
+
+
+def test_an_upgrade_is_an_explained_miss_that_reuses_the_graph(machine, store, spec):
+    machine.install_tensorrt("11.4.0.106")
+    eb.ensure(spec)
+    machine.set(driver="590.1")
+    assert eb.explain(spec)["vae_encoder"].reason == "driver 580.65.06 -> 590.1"
+    assert eb.find(dataclasses.replace(spec, any_driver=True))
+    machine.set(driver="580.65.06")
+    machine.install_tensorrt("11.4.1.2")
+    events = []
+    assert eb.ensure(spec, on_event=events.append)["vae_encoder"].status == "built"
+    assert "building: TensorRT 11.4.0.106 -> 11.4.1.2" in [event.message for event in events]
+    assert "export" not in [event.stage for event in events]
+
+
+def test_timings_carry_from_build_to_build(machine, store, spec):
+    machine.install_tensorrt()
+    eb.ensure(spec)
+    eb.ensure(dataclasses.replace(spec, optimization_level=5, swappable=True))
+    assert machine.calls("timings") == [[0], [1]]
+    assert machine.calls("build") == [[3], [5]]
+
+
+def test_another_imported_version_is_an_error_naming_both(machine, store, spec):
+    machine.install_tensorrt("11.4.0.106", imports_as="10.16.1.11")
+    with pytest.raises(eb.UnsupportedSystemError, match=r"11\.4\.0\.106, but 10\.16\.1\.11 was imported"):
+        eb.ensure(spec)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("no plan", "Could not find any implementation"), ("SIGSEGV", "crashed"), ("SIGKILL", "lack of memory")],
+)
+def test_a_failed_build_publishes_nothing_and_keeps_its_log(machine, store, spec, fault, message):
+    before = files_under(store.blobs)
+    machine.set(fault=fault)
+    with pytest.raises(eb.BuildError, match=message) as failure:
+        eb.ensure(spec)
+    (log,) = store.logs.iterdir()
+    assert str(log) in str(failure.value) and (message if fault == "no plan" else "last words") in log.read_text()
+    assert files_under(store.blobs) == before and not files_under(store.scratch)
+    machine.set(fault=None)
+    assert eb.ensure(spec)["vae_encoder"].status == "built"
+    assert not files_under(store.logs)
+
+
+def test_half_installed_tensorrt(machine, model):
+    machine.set(fault="import")
+    assert "--swappable" in run("--help").stdout
+    assert 'pip install --force-reinstall "tensorrt-rtx' in run("doctor", status=4).stdout
+    assert "libnvinfer.so.11: cannot open shared object file). Install it: pip install" in run(model, status=4).stderr
+
+
+def test_doctor_mends_an_old_driver_and_an_unserved_gpu(machine):
+    machine.set(gpus=[HOPPER], driver="550.54", cuda=12040)
+    report = run("doctor", status=4).stdout
+    assert all(
+        text in report
+        for text in ("NVIDIA H100, sm90, 132 SMs", 'pip install "tensorrt>', "needs driver 580", "tensorrt_rtx_cu12")
+    )

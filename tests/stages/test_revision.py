@@ -1,0 +1,72 @@
+"""Cached graphs are found by revision, so a changed graph under the old revision would serve stale plans."""
+
+import hashlib
+
+import onnx
+import pytest
+
+from engine_builder.resolve.jobs import GRAPH_REVISION, PLAN_REVISION
+from tests.support.models import write_controlnet
+
+FINGERPRINTS = {(1, 1): "7f7acba55c4b3f03"}
+"""By graph and plan revision. Add a line for a new revision; never change one that was released."""
+
+
+def fingerprint(engine):
+    """A digest of what the outputs compute, whatever the nodes' names and order."""
+    graph = onnx.load(engine.graph_path).graph
+    known = {"": ""} | {value.name: value.name for value in graph.input}
+    for tensor in graph.initializer:
+        array = onnx.numpy_helper.to_array(tensor)
+        known[tensor.name] = f"{array.dtype} {array.shape} {[f'{value:.3g}' for value in array.ravel().tolist()]}"
+    for node in graph.node:
+        attributes = sorted(
+            (attribute.name, onnx.helper.get_attribute_value(attribute)) for attribute in node.attribute
+        )
+        for index, name in enumerate(node.output):
+            known[name] = hashlib.sha256(
+                repr((node.op_type, attributes, [known[i] for i in node.input], index)).encode()
+            ).hexdigest()
+    return [known[output.name] for output in graph.output], sorted(
+        (w.name, w.shape, w.channels_last) for w in engine.weight_inputs
+    )
+
+
+def digest_of(engines):
+    return hashlib.sha256(repr([fingerprint(engine) for engine in engines]).encode()).hexdigest()[:16]
+
+
+def test_graphs_change_only_with_the_revision(built):
+    digest = digest_of([*built().values(), *built(swappable=True).values()])
+    assert digest == FINGERPRINTS[GRAPH_REVISION, PLAN_REVISION], "raise the revision, and add this fingerprint"
+
+
+OTHERS = {
+    "SD 2 with a ControlNet": ("tiny2", {"controlnets": True}),
+    "SDXL": ("tinyxl", {}),
+    "SDXL, swappable": ("tinyxl", {"swappable": True}),
+    "SDXL with a ControlNet, swappable": ("flatxl", {"controlnets": True, "swappable": True}),
+    "inpainting": ("tiny-inpaint", {}),
+    "fp32": ("tiny", {"precision": "fp32"}),
+    "bf16": ("tiny", {"precision": "bf16", "parts": "vae_decoder", "swappable": True}),
+}
+OTHER_FINGERPRINTS = {
+    (1, 1): {
+        "SD 2 with a ControlNet": "a0b6d3ff8eb1d90e",
+        "SDXL": "8f1a79d7d946226c",
+        "SDXL, swappable": "e65774056fa85707",
+        "SDXL with a ControlNet, swappable": "1bb53ee57a3787b0",
+        "inpainting": "9b1a94cc71874738",
+        "fp32": "e02fd43a8e65fbcc",
+        "bf16": "d0fdad9d7b88ae21",
+    }
+}
+
+
+@pytest.mark.parametrize("case", OTHERS)
+def test_so_do_those_of_every_other_family_network_and_precision(built, make_model, tmp_path, case):
+    kind, options = OTHERS[case]
+    if "controlnets" in options:
+        options = options | {"controlnets": [write_controlnet(tmp_path / "net", kind)]}
+    digest = digest_of(built(make_model(kind), **options).values())
+    assert digest == OTHER_FINGERPRINTS[GRAPH_REVISION, PLAN_REVISION][case]
