@@ -1,10 +1,12 @@
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
+import torch
 
-from engine_builder import Spec
+import engine_builder as eb
 from engine_builder.cli.main import commands
 from tests.support.models import lora_pairs, write_kohya
 
@@ -47,6 +49,39 @@ def test_links_lead_somewhere_and_options_exist(page):
         assert set(re.findall(r" (--[\w-]+)", line)) <= known, line
 
 
-def test_every_field_of_a_spec_is_documented():
-    text = (ROOT / "docs/library.md").read_text(encoding="utf-8")
-    assert [name for name in Spec.__dataclass_fields__ if f"`{name}`" not in text] == []
+def test_every_public_name_is_in_the_library_page(built):
+    documented = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs/library.md").read_text(encoding="utf-8")))
+    engines = built(parts="vae_encoder")
+    with engines.load("onnx") as loaded:
+        values = (
+            engines,
+            engines.spec,
+            engines["vae_encoder"],
+            loaded,
+            loaded["vae_encoder"],
+            eb.Event,
+            eb.Explanation,
+        )
+        members = {name for value in values for name in dir(value) if not name.startswith("_")}
+    assert (members - set(dir(Mapping)) | set(eb.__all__)) - documented == set()
+
+
+def test_the_example_of_an_own_runtime_gives_what_the_loader_gives(
+    machine, seed_graphs, shared, model, tmp_path, monkeypatch
+):
+    from engine_builder.runtime.device import Device
+    from tests.doubles import torch_cuda
+
+    shutil.copytree(model, tmp_path / "models/base")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRT_BUILD_CACHE", str(seed_graphs(shared / "cache-double").folder))
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda value: Device(0).allocate(value.shape, value.dtype).copy_(value))
+    for name in ("Stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, getattr(torch_cuda, name))
+    names = {}
+    with torch_cuda.device(0):
+        exec("\n".join(blocks(ROOT / "docs/own-runtime.md", "python")), names)
+    given = {tensor.name: names["buffers"][tensor.name] for tensor in names["engine"].inputs}
+    with eb.find(names["spec"]).load("onnx") as loaded:
+        assert torch.equal(loaded["unet"](**given), names["noise"])
+    names.clear()

@@ -41,7 +41,7 @@ def make_module(flavor, file):
     module = types.ModuleType(flavor)
     module.__file__ = file
     module.__version__ = state()["tensorrt"] if flavor == "tensorrt" else real.__version__
-    for name in ("ILogger", "IProgressMonitor", "IStreamWriter"):
+    for name in ("ILogger", "Logger", "IProgressMonitor", "IStreamWriter"):
         setattr(module, name, getattr(real, name))
     enums = [
         "NetworkDefinitionCreationFlag",
