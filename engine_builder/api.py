@@ -1,6 +1,7 @@
 """The library's functions, and the engines that they return."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -9,12 +10,12 @@ from engine_builder.cache.store import Store
 from engine_builder.core.errors import CacheMissError, DamagedEngineError, needing_packages
 from engine_builder.core.events import Flag, Listener, Reporter
 from engine_builder.core.files import sha256_of
-from engine_builder.families.family import Checkpoint
+from engine_builder.families.family import Checkpoint, Model
 from engine_builder.model import open_model
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.explanation import Explanation, explain_jobs
 from engine_builder.resolve.jobs import Resolved, lookup, resolve
-from engine_builder.spec import RUNTIMES, Spec, check_choice, check_number, command_for
+from engine_builder.spec import RUNTIMES, Spec, check_choice, check_number, command_for, without_folders
 
 if TYPE_CHECKING:
     from engine_builder.pipelines.loaded import Loaded
@@ -26,7 +27,11 @@ Folder = str | os.PathLike[str] | None
 class Engines(Mapping[str, Engine]):
     """Engines by part. Get one from ``ensure``, ``find`` or ``open_bundle``."""
 
-    def __init__(self, parts: Mapping[str, Engine], spec: Spec, checkpoint: Checkpoint, store: Store) -> None:
+    def __init__(
+        self, parts: Mapping[str, Engine], spec: Spec, checkpoint: Checkpoint, store: Store, build: bool | None = None
+    ) -> None:
+        self._build = build
+        """What ``ensure`` was told, so that it can be asked again. None for engines that were only found."""
         self._parts = dict(parts)
         self._checkpoint = checkpoint
         self._store = store
@@ -46,9 +51,17 @@ class Engines(Mapping[str, Engine]):
 
     @needing_packages()
     def load(
-        self, runtime: str = "tensorrt", device: int | None = None, *, on_event: Listener | None = None
+        self,
+        runtime: str = "tensorrt",
+        device: int | None = None,
+        *,
+        on_event: Listener | None = None,
+        eager: bool = False,
     ) -> "Loaded":
-        """Check the files and that the plans fit this machine, then load them. ``device`` defaults to the spec's."""
+        """Check the files and that the plans fit this machine, then load them. ``device`` defaults to the spec's.
+
+        With ``eager``, TensorRT-RTX compiles a new shape's kernels before its first call, and not beside later ones.
+        """
         from engine_builder.pipelines.loaded import Loaded
         from engine_builder.runtime.runtimes import OnnxRuntime, Runtime, TensorRtRuntime
 
@@ -59,18 +72,35 @@ class Engines(Mapping[str, Engine]):
         chosen: Runtime = (
             OnnxRuntime()
             if runtime == "onnx"
-            else TensorRtRuntime(self.values(), index, self.spec.any_driver, self._store)
+            else TensorRtRuntime(self.values(), index, self.spec.any_driver, self._store, eager)
         )
+        self._restore(on_event)
         checkpoint = self._with_weights(runtime, report)
         try:
-            return Loaded(self, self.spec, checkpoint, chosen, self._store.memo, report)
+            return Loaded(self, self.spec, checkpoint, chosen, functools.partial(self._open, report=report), report)
         except DamagedEngineError as error:
             raise DamagedEngineError(f"{error} {self._mend()}") from error
 
+    def _restore(self, on_event: Listener | None) -> None:
+        """A collector may have taken a plan since it was looked up."""
+        if gone := [
+            part for part, engine in self.items() if not all(os.path.exists(path) for path, _ in engine.files())
+        ]:
+            if self._build is None:
+                raise DamagedEngineError(f"The plan of {gone[0]} has been removed since it was found. {self._mend()}")
+            again = ensure(self.spec, self._store.folder, on_event=on_event, build=self._build)
+            self._parts = again._parts
+            self._checkpoint = again._checkpoint
+
+    def _open(self, spec: Spec, report: Reporter) -> Checkpoint:
+        return open_model(spec, self._store.memo, with_weights=True, download=True, report=report)
+
     def _with_weights(self, runtime: str, report: Reporter) -> Checkpoint:
-        if self.spec.swappable:
-            return open_model(self.spec, self._store.memo, with_weights=True, download=True, report=report)
-        return self._checkpoint
+        return self._open(self.spec, report) if self.spec.swappable else self._checkpoint
+
+    def _made_from(self) -> Model:
+        """By file names alone."""
+        return without_folders(self.spec).identity
 
     def _mend(self) -> str:
         """Take damaged files out of the cache, so that the next lookup is a miss."""
@@ -103,7 +133,7 @@ def ensure(
         from engine_builder.resolve.ensure import ensure_jobs
 
         found = ensure_jobs(store, spec, resolved.jobs.values(), build, report)
-    return _hand_over(store, resolved, found)
+    return _hand_over(store, resolved, found, build)
 
 
 def push(
@@ -155,8 +185,8 @@ def _lookup_all(store: Store, resolved: Resolved) -> dict[str, Engine]:
     return {part: engine for part, job in resolved.jobs.items() if (engine := lookup(store, job))}
 
 
-def _hand_over(store: Store, resolved: Resolved, found: dict[str, Engine]) -> Engines:
+def _hand_over(store: Store, resolved: Resolved, found: dict[str, Engine], build: bool | None = None) -> Engines:
     store.memo.save()
     for engine in found.values():
-        store.record_use(engine.key)
-    return Engines({part: found[part] for part in resolved.jobs}, resolved.spec, resolved.checkpoint, store)
+        store.record_use(engine.key, str(resolved.spec.model))
+    return Engines({part: found[part] for part in resolved.jobs}, resolved.spec, resolved.checkpoint, store, build)

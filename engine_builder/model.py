@@ -1,24 +1,25 @@
 """Open the model that a spec names, with its add-ons."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from engine_builder.addons.lora import with_loras
-from engine_builder.addons.parts import with_controlnet, with_vae
+from engine_builder.addons.parts import is_difference, with_controlnet, with_vae
 from engine_builder.checkpoints.download import Needs
-from engine_builder.checkpoints.folder import read_architecture, read_weights, subfolders, weight_files
+from engine_builder.checkpoints.folder import read_architecture, subfolders, weight_files, with_folder
 from engine_builder.checkpoints.hub import HUB_ID, Repository
 from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import SILENT, Reporter
-from engine_builder.core.files import Remember, absolute
+from engine_builder.core.files import Remember, absolute, read_model_params
 from engine_builder.families.family import Checkpoint, Model
 from engine_builder.families.registry import FAMILIES, PARTS, unsupported
 from engine_builder.families.signs import kind_of
 from engine_builder.spec import Spec
-from engine_builder.weights.named import Index, read_index, select
+from engine_builder.weights.named import Index, read_index
 
 
 def open_model(
@@ -29,6 +30,8 @@ def open_model(
     name = str(spec.model)
     replaced = [part for family in FAMILIES.values() for part in family.AUTOENCODER] if spec.vae else []
     wanted = [part for part in spec.parts or PARTS if part not in replaced]
+    if any(is_difference(path, remember) for path in spec.controlnets):
+        wanted += [family.DENOISER for family in FAMILIES.values()]
     if isinstance(source, Repository):
         checkpoint = _from_hub(spec, source, wanted if with_weights else (), remember, download, report)
     elif os.path.isdir(source):
@@ -38,8 +41,11 @@ def open_model(
         if with_weights or any(weight_files(source / inner[part], checkpoint.networks[part]) for part in inner):
             checkpoint = _add_weights(checkpoint, source, wanted, remember)
     else:
-        checkpoint = _from_whole(read_index(source, remember), name, wanted)
-    return _add(checkpoint, spec, remember, report)
+        checkpoint = _from_whole(read_index(source, remember), read_model_params(source), name, wanted)
+    checkpoint = _add(checkpoint, spec, remember, report)
+    for warning in checkpoint.warnings:
+        report.warn(warning)
+    return checkpoint
 
 
 def locate(named: Model) -> Path | Repository:
@@ -69,7 +75,9 @@ def _from_hub(
     if published and not parts:
         return published
     if published and not source.snapshot(needs):
-        _add(published, spec, remember, SILENT)  # a bad addition or part is refused before gigabytes are fetched
+        _add(
+            published, spec, remember, Reporter(lambda event: None)
+        )  # a bad addition or part is refused before gigabytes are fetched
     if local := source.fetch(needs, report) if download else source.snapshot(needs):
         return _add_weights(read_architecture(local, name), local, parts, remember)
     if published:
@@ -81,24 +89,22 @@ def _from_hub(
 
 def _add_weights(checkpoint: Checkpoint, root: Path, parts: Sequence[str], remember: Remember) -> Checkpoint:
     inner = subfolders(checkpoint.networks)
-    weights = {part: read_weights(root / inner[part], checkpoint, part, remember) for part in inner if part in parts}
-    return replace(checkpoint, weights=weights)
+    for name in dict.fromkeys(inner[part] for part in inner if part in parts):
+        checkpoint = with_folder(
+            checkpoint, root / name, [part for part in inner if inner[part] == name], parts, remember
+        )
+    return checkpoint
 
 
-def _from_whole(index: Index, name: str, parts: Sequence[str]) -> Checkpoint:
-    """A whole model in one source. With no config, the tensors tell the architecture."""
-    checkpoint = next(filter(None, (family.from_tensors(index, name) for family in FAMILIES.values())), None)
-    if checkpoint is None:
-        kind = kind_of(index.weights)
-        if "whole model" in kind:
-            raise unsupported(f"{name} has an architecture that is")
-        raise InputError(f"{name} is {kind}.")
-    weights = {
-        part: select(checkpoint.family.weights_of(part, network, index.weights, True), network, f"The {part} in {name}")
-        for part, network in checkpoint.networks.items()
-        if part in parts
-    }
-    return replace(checkpoint, weights=weights)
+def _from_whole(index: Index, params: Mapping[str, Any], name: str, parts: Sequence[str]) -> Checkpoint:
+    """A whole model in one source. The tensors tell the architecture."""
+    for family in FAMILIES.values():
+        if checkpoint := family.from_tensors(index, params, name):
+            return family.with_weights(checkpoint, index.weights, list(checkpoint.networks), parts, name)
+    if variant := next(filter(None, (family.variant_in(index.weights) for family in FAMILIES.values())), None):
+        raise unsupported(f"{name} is {variant}, which is")
+    kind = kind_of(index.weights)
+    raise InputError(f"{name} is {'a model that lacks its first layers' if 'whole model' in kind else kind}.")
 
 
 def _add(checkpoint: Checkpoint, spec: Spec, remember: Remember, report: Reporter) -> Checkpoint:
@@ -106,26 +112,25 @@ def _add(checkpoint: Checkpoint, spec: Spec, remember: Remember, report: Reporte
         checkpoint = with_vae(checkpoint, str(spec.vae), remember)
     for name in spec.controlnets:
         checkpoint = with_controlnet(checkpoint, str(name), remember)
-    if spec.prediction_type:
-        checkpoint = _with_prediction(checkpoint, spec.prediction_type, report)
+    checkpoint = _with_prediction(checkpoint, spec.prediction_type, report)
     for part in spec.parts:
         if part not in checkpoint.networks:
             raise InputError(f"--parts: {spec.model} has no {part}. It has {', '.join(checkpoint.networks)}.")
     return with_loras(checkpoint, spec.loras, remember, report) if spec.loras else checkpoint
 
 
-def _with_prediction(checkpoint: Checkpoint, wanted: str, report: Reporter) -> Checkpoint:
+def _with_prediction(checkpoint: Checkpoint, wanted: str | None, report: Reporter) -> Checkpoint:
+    """The user's word wins, as a file's own is sometimes wrong."""
     scheduler = checkpoint.settings.scheduler
-    if not checkpoint.states_prediction:
-        return replace(
-            checkpoint, settings=replace(checkpoint.settings, scheduler=scheduler | {"prediction_type": wanted})
-        )
-    if scheduler["prediction_type"] != wanted:
-        report(
-            "warning",
-            message=(
-                f"{checkpoint.name} says that it predicts {scheduler['prediction_type']}, "
-                "so --prediction-type is not used."
-            ),
-        )
-    return checkpoint
+    own = scheduler.get("prediction_type", "epsilon")
+    if wanted is None:
+        if checkpoint.doubt:
+            other = "v_prediction" if own == "epsilon" else "epsilon"
+            report.warn(
+                f"{checkpoint.name} does not say what it predicts, so {own} is assumed; {checkpoint.doubt}. "
+                f"If its images are noise or flat, give --prediction-type {other}."
+            )
+        return checkpoint
+    if checkpoint.states_prediction and own != wanted:
+        report("note", message=f"{checkpoint.name} says that it predicts {own}. {wanted} is used, as you asked.")
+    return replace(checkpoint, settings=replace(checkpoint.settings, scheduler=scheduler | {"prediction_type": wanted}))

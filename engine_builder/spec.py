@@ -12,12 +12,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from engine_builder.core.errors import InputError
-from engine_builder.core.files import absolute
+from engine_builder.core.files import absolute, as_text
 from engine_builder.families.family import Lora, Model
 from engine_builder.families.registry import PARTS
 from engine_builder.networks.network import CHUNK, MOST_TOKENS
 
 LARGEST_SIDE = 2048
+LONGEST_NAME = 8192
 MOST_RANGES = 4
 LARGEST_BATCH = 64
 PREDICTION_TYPES = ("epsilon", "v_prediction")
@@ -40,6 +41,7 @@ SizeLike = int | str | Sequence[int]
 
 def parse_size(value: SizeLike, option: str) -> Size:
     """Read 512, "512", "768x512" or (768, 512)."""
+    _check_length(value, option)
     text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[xX\u00d7]\s*([0-9]{1,9})\s*)?", text)
     if not match:
@@ -97,11 +99,12 @@ def parse_lora(value: Any) -> Lora:
         path, strength = value
     else:
         text = _path(value, "--lora")
-        match = re.fullmatch(r"(.+):\s*([-+]?[0-9.,]+)\s*", text) or re.fullmatch(r"(.+\.safetensors):(.*)", text)
-        path, strength = match.groups() if match else (text, 1.0)
+        before, _, after = text.rpartition(":")
+        has_strength = before and (re.fullmatch(r"[-+]?[0-9.,]+", after.strip()) or before.endswith(".safetensors"))
+        path, strength = (before, after) if has_strength else (text, 1.0)
     try:
         number = float(strength)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not -100 <= number <= 100:
         raise InputError(
@@ -153,6 +156,8 @@ class Spec:
     allow_unsigned: bool = _option(False, code=True)
 
     def __post_init__(self) -> None:
+        for name, flag in FLAGS.items():
+            _check_length(getattr(self, name), "MODEL" if name == "model" else f"--{flag}")
         for name in MOST:
             self._set(name, _several(getattr(self, name), f"--{FLAGS[name]}", MOST[name]))
         self._check_paths()
@@ -243,12 +248,17 @@ def is_address(text: str) -> bool:
 
 def without_folders(spec: Spec) -> Spec:
     """For what leaves this machine: each file is known by its name alone."""
-    return map_paths(spec, lambda name, path: absolute(path).name or path)
+    return map_paths(spec, lambda name, path: as_text(absolute(path).name or path))
 
 
 def command_for(spec: Spec) -> str:
     """The command that builds it, for error messages."""
-    words = ["trt-build", str(spec.model)]
+    words = ["trt-build", *command_words(spec)]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def command_words(spec: Spec) -> list[str]:
+    words = [str(spec.model)]
     for each in dataclasses.fields(spec)[1:]:
         value = getattr(spec, each.name)
         flag = f"--{FLAGS[each.name]}"
@@ -260,7 +270,7 @@ def command_for(spec: Spec) -> str:
             words += [word for item in value for word in (flag, str(item))]
         else:
             words += [flag, ",".join(value) if type(value) is tuple else str(value)]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return words
 
 
 def _several(value: object, option: str, most: int) -> Sequence[Any]:
@@ -270,9 +280,23 @@ def _several(value: object, option: str, most: int) -> Sequence[Any]:
     return tuple(items)
 
 
+def _check_length(value: object, option: str, depth: int = 0) -> None:
+    """Before anything else looks at it, so that no later check or message has to bear a huge value."""
+    if isinstance(value, str | os.PathLike) and len(os.fspath(value)) > LONGEST_NAME:
+        raise InputError(f"{option} may have {LONGEST_NAME} characters at most.")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise InputError(f"{option} is far too large.")
+    if isinstance(value, tuple | list | dict):
+        if len(value) > 64 or depth >= 3:
+            raise InputError(f"{option} may list 64 items at most, in lists that are no more than 3 deep.")
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_length(item, option, depth + 1)
+
+
 def check_number(value: object, option: str, least: int, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         hint = " Leave out the quotes." if isinstance(value, str) and value.isdigit() else ""
+        _check_length(value, option)
         raise InputError(f"{option} must be a whole number from {least} to {most}, not {value!r}.{hint}")
 
 

@@ -8,6 +8,7 @@ import socket
 import filelock
 import pytest
 from hypothesis import settings
+from msgspec.structs import replace
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 for name in [name for name in os.environ if name.startswith(("AWS_", "TRT_BUILD_", "RAY_"))]:
@@ -126,3 +127,29 @@ def machine(built, shared, tmp_path, monkeypatch):
     built()
     with Machine(tmp_path / "machine", shared / "recordings", monkeypatch) as machine:
         yield machine
+
+
+@pytest.fixture
+def small_single_file(make_model, monkeypatch):
+    """Single files are recognized by their family's published sizes, so the family is shrunk to a small model's."""
+
+    from safetensors.torch import load_file
+
+    from engine_builder.checkpoints.folder import read_architecture
+    from engine_builder.families.registry import FAMILIES
+    from tests.checkpoints.test_single_files import to_single_file
+    from tests.support.models import CONFIGS, weights_path
+
+    def make(alias, kind):
+        folder = make_model(kind)
+        networks = read_architecture(folder, kind).networks
+        for other in list(FAMILIES):
+            if other != alias:
+                monkeypatch.delitem(FAMILIES, other)
+        monkeypatch.setitem(FAMILIES, alias, replace(FAMILIES[alias], networks=networks))
+        weights = {name: load_file(weights_path(folder, name)) for name in CONFIGS[kind]}
+        return folder, to_single_file(
+            alias, networks, lambda part, name, shape: weights["vae" if "vae" in part else part][name]
+        )
+
+    return make

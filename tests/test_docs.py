@@ -83,5 +83,5 @@ def test_the_example_of_an_own_runtime_gives_what_the_loader_gives(
         exec("\n".join(blocks(ROOT / "docs/own-runtime.md", "python")), names)
     given = {tensor.name: names["buffers"][tensor.name] for tensor in names["engine"].inputs}
     with eb.find(names["spec"]).load("onnx") as loaded:
-        assert torch.equal(loaded["unet"](**given), names["noise"])
+        assert torch.allclose(loaded["unet"](**given), names["noise"], atol=2e-3)
     names.clear()

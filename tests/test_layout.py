@@ -17,12 +17,12 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 TRACER = """
 import os, sys, threading
 
-def trace(frame, event, arg, seen=set()):
+def trace(frame, event, arg, seen=set(), open=open, path=os.environ["CROSSED"]):
     code = frame.f_code
     is_function = code.co_flags & 1 and not code.co_name.startswith("<")
     if is_function and "engine_builder" in code.co_filename and code.co_filename not in seen:
         seen.add(code.co_filename)
-        with open(os.environ["CROSSED"], "a") as file:
+        with open(path, "a") as file:
             print(code.co_filename, file=file)
 
 sys.settrace(trace)
@@ -66,7 +66,7 @@ def crossed(folder, model, cache, parts=""):
     """Files in which a function runs, from making a spec to having its engines, child processes included."""
     (folder / "sitecustomize.py").write_text(TRACER)
     program = (
-        "import os, sys, engine_builder as eb; open(os.environ['CROSSED'], 'w')\n"
+        "import os, sys, engine_builder as eb; eb.Spec, eb.ensure; open(os.environ['CROSSED'], 'w')\n"
         "sys.gettrace().__defaults__[0].clear()\n"
         "eb.ensure(eb.Spec(sys.argv[1], parts=sys.argv[3], min_size=8, batch=2, gpu='sm89'), sys.argv[2])"
     )

@@ -1,4 +1,6 @@
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -63,10 +65,26 @@ def test_a_recipe_is_the_same_spec_however_it_was_saved(tmp_path, encoding, newl
         (b"min = 256\nmin_size = 512", "set twice"),
         ("batch = 2".encode("utf-16"), "Save it as UTF-8"),
         (b"#" * 1_000_001, "over 1 MB"),
+        (b"range = " + b"[" * 600 + b"]" * 600, "more than 8 deep"),
+        (b"batch = " + b"9" * 5000, "over 100 characters"),
+        (b"a." * 30_000 + b"a = 1", "8 dots"),
+        (b'"a".' * 30_000 + b"a = 1", "8 dots"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_bad_recipe_names_the_cause(tmp_path, text, message):
     (tmp_path / "r.toml").write_bytes(text)
     with pytest.raises(eb.InputError, match=message):
         read_recipe(tmp_path / "r.toml")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/zero"), reason="needs a file with no end")
+def test_a_recipe_with_no_end_is_refused():
+    with pytest.raises(eb.InputError, match="over 1 MB"):
+        read_recipe(Path("/dev/zero"))
+
+
+def test_bare_numbers_are_fixed_sizes_with_a_warning(tmp_path):
+    (tmp_path / "r.toml").write_text("model = 'sd15' # [[[[[[[[[ a.b.c.d.e.f.g.h.i.j\nranges = [256, 512, 768]")
+    with pytest.warns(UserWarning, match='For one range, write ."256:512:768"'):
+        assert eb.Spec(**read_recipe(tmp_path / "r.toml")) == eb.Spec("sd15", ranges=["256", "512", "768"])

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 from engine_builder.addons.lora_names import UNSUPPORTED, flatten, split_role
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
-from engine_builder.core.files import Remember, read_json
+from engine_builder.core.files import FileState, Remember, read_json, sha256_of
 from engine_builder.families.family import Checkpoint, Lora
 from engine_builder.families.registry import FAMILIES
 from engine_builder.families.signs import kind_of
@@ -28,7 +27,7 @@ def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], remember: Remember
     table = checkpoint.family.lora_layers(checkpoint.networks)
     shapes = {part: network.weights() for part, network in checkpoint.networks.items()}
     for lora in loras:
-        path = _file_in(Path(lora.path).expanduser())
+        path = lora_file(lora)
         index = read_index(path, remember)
         layers, unmatched = _layers(index, lora.path)
         matched = {layer: place for layer in layers if (place := table.get(flatten(layer)))}
@@ -37,10 +36,9 @@ def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], remember: Remember
                 f"{lora.path} {_misfit(layers, matched)}, and {checkpoint.name} is {checkpoint.family.title}."
             )
         if unmatched := unmatched + [layer for layer in layers if layer not in matched]:
-            _warn(
+            report.warn(
                 f"{lora.path}: {len(unmatched)} of its entries match no layer and are not applied, "
-                f"such as {unmatched[0]}.",
-                report,
+                f"such as {unmatched[0]}."
             )
         config = _peft_config(path, index)
         for layer, (part, name) in matched.items():
@@ -54,7 +52,8 @@ def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], remember: Remember
     return replace(checkpoint, weights=weights)
 
 
-def _file_in(path: Path) -> Path:
+def lora_file(lora: Lora) -> Path:
+    path = Path(lora.path).expanduser()
     names = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
     return next((path / name for name in names if os.path.isfile(path / name)), path)
 
@@ -135,9 +134,6 @@ def _scale(pair: Mapping[str, Weight], config: Mapping[str, Any], part: str, nam
         raise InputError(f"{path} has an unreadable alpha in its config: {error}.") from error
 
 
-def _warn(message: str, report: Reporter) -> None:
-    """A LoRA that does less than it should must never pass in silence, even with nobody listening for events."""
-    if report.listener:
-        report("warning", message=message)
-    else:
-        warnings.warn(message, stacklevel=2)
+def lora_digest(lora: Lora, remember: Remember) -> str:
+    path = lora_file(lora)
+    return remember("sha256", [FileState.of(path)], str, lambda: sha256_of(path))

@@ -6,39 +6,53 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine_builder.checkpoints.folder import read_weights
+from engine_builder.checkpoints.folder import with_folder
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import Remember
 from engine_builder.families.family import Checkpoint
-from engine_builder.families.signs import kind_of
-from engine_builder.weights.named import read_index, select
+from engine_builder.weights.named import read_index
 
 
 def with_vae(checkpoint: Checkpoint, name: str, remember: Remember) -> Checkpoint:
-    """A file has no config, so it must have the architecture of the VAE that it replaces."""
+    """A file with no config must have the architecture of the VAE that it replaces."""
     path = Path(name).expanduser()
     path = path / "vae" if os.path.isdir(path / "vae") else path
-    checkpoint = checkpoint.family.with_vae(checkpoint, path if os.path.isdir(path) else None)
-    return _with_weights(checkpoint, checkpoint.family.AUTOENCODER, path, "--vae", remember)
+    checkpoint = checkpoint.family.with_vae(checkpoint, _config_of(path))
+    return _with_weights(checkpoint, checkpoint.family.AUTOENCODER, path, remember)
 
 
 def with_controlnet(checkpoint: Checkpoint, name: str, remember: Remember) -> Checkpoint:
     path = Path(name).expanduser()
-    checkpoint = checkpoint.family.with_controlnet(checkpoint, path if os.path.isdir(path) else None)
-    return _with_weights(checkpoint, checkpoint.controlnets[-1:], path, "--controlnet", remember)
-
-
-def _with_weights(
-    checkpoint: Checkpoint, parts: Sequence[str], path: Path, option: str, remember: Remember
-) -> Checkpoint:
+    checkpoint = checkpoint.family.with_controlnet(checkpoint, path, _config_of(path))
+    part = checkpoint.controlnets[-1]
+    checkpoint = _with_weights(checkpoint, [part], path, remember)
+    if not is_difference(name, remember):
+        return checkpoint
     weights = dict(checkpoint.weights)
-    for part in parts:
-        if os.path.isdir(path):
-            weights[part] = read_weights(path, checkpoint, part, remember)
-            continue
-        stored = read_index(path, remember).weights
-        found = checkpoint.family.weights_of(part, checkpoint.networks[part], stored)
-        if not found:
-            raise InputError(f"{path} was given with {option}, but it is {kind_of(stored)}.")
-        weights[part] = select(found, checkpoint.networks[part], f"{path}, as the {part} of this model,")
+    own = weights.pop(part)
+    if base := weights.get(checkpoint.family.DENOISER):  # without those, the ControlNet's own are not known yet
+        if any(base[key].stored.shape != own[key].stored.shape for key in own.keys() & base.keys()):
+            raise InputError(f"{path} is a difference ControlNet, which cannot be added to an inpainting model.")
+        weights[part] = {key: replace(weight, base=base.get(key)) for key, weight in own.items()}
     return replace(checkpoint, weights=weights)
+
+
+def is_difference(name: str | os.PathLike[str], remember: Remember) -> bool:
+    """Such a ControlNet holds, for each tensor that the denoiser has too, only what is to be added to it."""
+    path = Path(name).expanduser()
+    return os.path.isfile(path) and "difference" in read_index(path, remember).weights
+
+
+def _config_of(path: Path) -> Path | None:
+    """A folder's, or that of the folder in which diffusers saved this file."""
+    if os.path.isdir(path):
+        return path / "config.json"
+    beside = path.with_name("config.json")
+    return beside if path.name.startswith("diffusion_pytorch_model.") and os.path.isfile(beside) else None
+
+
+def _with_weights(checkpoint: Checkpoint, parts: Sequence[str], path: Path, remember: Remember) -> Checkpoint:
+    if os.path.isdir(path):
+        return with_folder(checkpoint, path, parts, parts, remember)
+    stored = read_index(path, remember).weights
+    return checkpoint.family.with_weights(checkpoint, stored, parts, parts, path)

@@ -2,13 +2,16 @@
 
 import ast
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from engine_builder.core.errors import InputError
-from engine_builder.core.files import FileState, Remember, sha256_of
+from engine_builder.core.files import FileState, Remember, forget, read_at_most, sha256_of
+from engine_builder.families.family import Checkpoint
 from engine_builder.families.registry import PARTS
+from engine_builder.spec import Spec
 
 LARGEST_PLUGIN = 1_000_000
 
@@ -32,18 +35,14 @@ class Plugin(msgspec.Struct, frozen=True):
 def read_plugin(name: str, remember: Remember) -> Plugin:
     path = Path(name).expanduser().absolute()
     try:
-        if path.stat().st_size > LARGEST_PLUGIN:
-            raise InputError(
-                f"{name} is over 1 MB. --plugin takes a Python file, which may name libraries in LIBRARIES."
-            )
-        source = path.read_bytes()
+        source = read_at_most(path, LARGEST_PLUGIN, "Python file for --plugin")
         body = ast.parse(source).body
         parts = _declared(body, "PARTS", PARTS)
         libraries = _declared(body, "LIBRARIES", ())
         found = tuple(_library(path.parent / library, remember) for library in libraries)
     except OSError as error:
         raise InputError(f"Plugin {name}: cannot read {error.filename}: {error.strerror}.") from error
-    except (SyntaxError, ValueError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(
             f"Plugin {name} must be Python, in which PARTS and LIBRARIES are plain lists of text: {error}"
         ) from error
@@ -65,3 +64,11 @@ def _declared(body: list[ast.stmt], name: str, default: tuple[str, ...]) -> tupl
 
 def _library(path: Path, remember: Remember) -> Library:
     return Library(path, remember("sha256", [FileState.of(path)], str, lambda: sha256_of(path)))
+
+
+def check_plugins_reach(spec: Spec, checkpoint: Checkpoint, in_torch: Iterable[str]) -> None:
+    """A plugin rewrites graphs, and a part that runs in torch has none."""
+    for part in in_torch:
+        for name in spec.plugins:
+            if (checkpoint.networks[part].KIND or part) in read_plugin(str(name), forget).parts:
+                raise InputError(f"--plugin {name} changes {part}, which has no engine. Add it to --parts.")

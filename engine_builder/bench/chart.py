@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from engine_builder.bench.records import Record
+from engine_builder.core.writing import replacing
 
 _PANELS = (("images_per_second", "Images a second, end to end"), ("steps_per_second", "Denoising steps a second"))
 
@@ -27,4 +28,5 @@ def draw(records: Sequence[Record], path: Path) -> None:
         axes.margins(y=0.12)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(variants))
     figure.suptitle(f"{records[0].model} on {records[0].hardware}, {records[0].runtime} runtime", parse_math=False)
-    figure.savefig(path)
+    with replacing(path) as draft:
+        figure.savefig(draft, format="png")

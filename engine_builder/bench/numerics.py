@@ -39,7 +39,7 @@ def compare(loaded: Loaded) -> Iterator[Comparison]:
         limit = _LIMITS[loaded.runtime][engine.precision]
         names = [tensor.name for tensor in engine.outputs]
         theirs, ours = (
-            IterationResult({name: value.double().cpu() for name, value in zip(names, side, strict=True)})
+            IterationResult({name: value.double().cpu().numpy() for name, value in zip(names, side, strict=True)})
             for side in (expected, outputs_of(part(**inputs)))
         )
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL):

@@ -9,6 +9,8 @@ from pathlib import Path
 import msgspec
 
 from engine_builder.core.errors import InputError
+from engine_builder.core.files import read_at_most
+from engine_builder.core.writing import write_whole
 
 ENGINES = ("baked", "swappable")
 LARGEST_FILE = 50_000_000
@@ -48,15 +50,13 @@ class _File(msgspec.Struct):
 
 
 def write_records(records: list[Record], path: Path) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(_File(records))))
+    write_whole(path, msgspec.json.format(msgspec.json.encode(_File(records))))
 
 
 def read_records(path: Path) -> list[Record]:
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise ValueError("it is over 50 MB")
-        return msgspec.convert(json.loads(path.read_bytes()), _File).records
-    except (OSError, ValueError, msgspec.ValidationError) as error:
+        return msgspec.convert(json.loads(read_at_most(path, LARGEST_FILE, "file of records")), _File).records
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"Cannot read {path} as the output of trt-build bench: {error}") from error
 
 

@@ -17,7 +17,7 @@ from engine_builder.bench.measure import Method, measure
 from engine_builder.bench.records import Record
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
-from engine_builder.core.files import forget
+from engine_builder.core.files import as_text, forget
 from engine_builder.generation.generator import ImageGenerator
 from engine_builder.model import open_model
 from engine_builder.runtime.reference import torch_part
@@ -34,7 +34,7 @@ def labels(engines: Engines, runtime: str, gpu: int | None) -> dict[str, Any]:
     if gpu is not None:
         versions["driver"] = gpu_to_run_on(gpu).driver
     return {
-        "model": os.path.basename(engines.spec.model),
+        "model": as_text(os.path.basename(engines.spec.model)),
         "runtime": runtime,
         "hardware": hardware(gpu),
         "versions": versions,
@@ -48,7 +48,7 @@ def run_suite(
         precisions = {part: engine.precision for part, engine in engines.items()}
         idle = _idle_memory(method)
         started = time.perf_counter()
-        with engines.load(method.labels["runtime"]) as loaded:
+        with engines.load(method.labels["runtime"], eager=True) as loaded:
             yield _load_time(variant, started, method)
             generator = ImageGenerator.of(loaded)
             yield from measure(variant, generator, precisions, method, idle, report)

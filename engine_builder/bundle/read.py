@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from engine_builder.addons.lora import lora_digest
 from engine_builder.api import Engines
-from engine_builder.bundle.index import BundleIndex, read_bundle_index
+from engine_builder.bundle.index import AGAIN, BundleIndex, read_bundle_index
 from engine_builder.cache.store import Store
-from engine_builder.checkpoints.folder import read_architecture
+from engine_builder.checkpoints.folder import read_architecture, subfolders
 from engine_builder.core.errors import DamagedEngineError, InputError
-from engine_builder.core.events import Reporter
+from engine_builder.core.events import Listener, Reporter
 from engine_builder.core.files import absolute, sha256_of
-from engine_builder.families.family import Checkpoint
-from engine_builder.model import open_model
-from engine_builder.plans.plan import Engine, engine_at
+from engine_builder.families.family import Checkpoint, Model
+from engine_builder.networks.network import Network
+from engine_builder.plans.plan import Engine, Plan, engine_at
 from engine_builder.spec import Spec
-
-_AGAIN = "Copy or make the bundle again."
 
 
 class Bundle(Engines):
@@ -28,22 +28,42 @@ class Bundle(Engines):
         super().__init__({name: _engine(folder, index, name) for name in index.parts}, spec, checkpoint, store)
         self._folder = folder
         self._index = index
+        self._checked: set[str] = set()
+
+    def _restore(self, on_event: Listener | None) -> None:
+        """Nothing collects a bundle's files."""
+
+    def _open(self, spec: Spec, report: Reporter) -> Checkpoint:
+        is_own = spec.model == str(self._folder)
+        if is_own and not self._index.has_weights:
+            need = "Bundle without --no-weights, for the onnx runtime or a part that has no plan."
+            if spec.swappable:
+                need = "Name a model to take them from: --weights-from MODEL"
+            raise InputError(f"{self._folder} holds plans and no weights. {need}")
+        for name in self._index.files:
+            if name.endswith(".safetensors") and name not in self._checked:
+                _check_digests(self._folder, self._index, [name])
+                self._checked.add(name)
+        merged = self._index.model.loras if self._index.model else ()
+        if merged and not is_own:
+            report.warn(f"{spec.model} replaces the bundle's weights, and with them its --lora {merged[0]}.")
+        checkpoint = super()._open(spec, report)
+        for lora in spec.loras if merged and is_own else ():
+            if lora_digest(lora, self._store.memo) in self._index.lora_digests:
+                report.warn(f"--lora {lora.path} is merged into {self._folder} already, so it now counts twice.")
+        return checkpoint
 
     def _with_weights(self, runtime: str, report: Reporter) -> Checkpoint:
-        if not (self.spec.swappable or runtime == "onnx"):
-            return self._checkpoint
-        if self.spec.model == str(self._folder) and not self._index.has_weights:
-            need = (
-                "Name a model to take them from: --weights-from MODEL"
-                if self.spec.swappable
-                else "The onnx runtime needs them: bundle without --no-weights."
-            )
-            raise InputError(f"{self._folder} holds plans and no weights. {need}")
-        _check_digests(self._folder, self._index, [name for name in self._index.files if name.endswith(".safetensors")])
-        return open_model(self.spec, self._store.memo, with_weights=True, download=True, report=report)
+        return self._open(self.spec, report) if self.spec.swappable or runtime == "onnx" else self._checkpoint
+
+    def _made_from(self) -> Model:
+        given = super()._made_from()
+        if self._index.model is None or self.spec.model != str(self._folder):
+            return given
+        return replace(self._index.model, loras=self._index.model.loras + given.loras)
 
     def _mend(self) -> str:
-        return _AGAIN
+        return AGAIN
 
 
 def open_bundle(
@@ -65,7 +85,7 @@ def open_bundle(
         if not (folder / name).resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{folder / name} is a link that points outside the bundle. Copy the file itself in.")
         if not os.path.isfile(folder / name) or (folder / name).stat().st_size != file.size:
-            raise DamagedEngineError(f"{folder / name} is missing or has the wrong size. {_AGAIN}")
+            raise DamagedEngineError(f"{folder / name} is missing or has the wrong size. {AGAIN}")
     _check_digests(folder, index, [name for name in index.files if name.endswith((".json", ".txt"))])
     plans = {name: part.details for name, part in index.parts.items()}
     swappable = all(plan.swappable for plan in plans.values())
@@ -73,12 +93,24 @@ def open_bundle(
         raise InputError(
             f"{folder} has its weights baked in, so it takes no other model or LoRA. Bundle with --swappable."
         )
-    checkpoint = read_architecture(folder, str(path))
+    try:
+        checkpoint = read_architecture(folder, str(path))
+    except InputError as error:
+        raise DamagedEngineError(f"{folder}/model_index.json is damaged: {error} {AGAIN}") from error
+    for name, plan in plans.items():
+        if not plan.network.KIND and not _describes(plan, checkpoint.networks.get(name)):
+            raise DamagedEngineError(
+                f"{folder}/model_index.json is damaged: its {name} is not that of the config. {AGAIN}"
+            )
     networks = checkpoint.networks | {name: plan.network for name, plan in plans.items()}
     controlnets = [folder / name for name, plan in plans.items() if plan.network.KIND]
     spec = Spec(folder, swappable=swappable, controlnets=controlnets, loras=loras, device=device, any_driver=any_driver)
     if model:
         spec = dataclasses.replace(spec, model=model, tokenizer=folder)
+    if model and (made := index.model):  # the bundle's options hold for any weights
+        revision = made.revision if absolute(model).name == made.model else None
+        vae = made.vae and folder / subfolders(checkpoint.networks)[checkpoint.family.AUTOENCODER[0]]
+        spec = dataclasses.replace(spec, vae=vae, prediction_type=made.prediction_type, revision=revision)
     return Bundle(folder, index, spec, msgspec.structs.replace(checkpoint, networks=networks), Store(cache_dir))
 
 
@@ -89,10 +121,15 @@ def _check_digests(folder: Path, index: BundleIndex, names: Sequence[str]) -> No
         except OSError as error:
             raise DamagedEngineError(f"Cannot read {folder / name}: {error.strerror}.") from error
         if not whole:
-            raise DamagedEngineError(f"{folder / name} does not match its digest. {_AGAIN}")
+            raise DamagedEngineError(f"{folder / name} does not match its digest. {AGAIN}")
 
 
 def _engine(folder: Path, index: BundleIndex, name: str) -> Engine:
     part = index.parts[name]
     files = [(folder / file, index.files[file].sha256) for file in (part.plan, part.graph, *part.libraries)]
     return engine_at(part.details, part.key, "bundled", index.files[part.plan].size, files)
+
+
+def _describes(plan: Plan, network: Network | None) -> bool:
+    """A config does not say whether a denoiser takes a ControlNet's outputs, and that changes no weight."""
+    return network is not None and network.weights() == plan.network.weights()

@@ -3,30 +3,28 @@
 import dataclasses
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
+from engine_builder.addons.lora import lora_digest
+from engine_builder.addons.parts import is_difference
+from engine_builder.addons.plugin import check_plugins_reach
 from engine_builder.api import Engines
-from engine_builder.bundle.index import BUNDLE_FORMAT, SECTION, BundledPart, BundleIndex, File
+from engine_builder.bundle.index import BUNDLE_FORMAT, SECTION, BundledPart, BundleIndex, File, checksum_of
 from engine_builder.checkpoints.folder import TOKENIZER_FILES, subfolders, weight_file_names
-from engine_builder.core.errors import DamagedEngineError, Error, InputError, needing_packages
+from engine_builder.core.errors import DamagedEngineError, InputError, needing_packages
 from engine_builder.core.events import Listener, Reporter
 from engine_builder.core.files import absolute, forget, sha256_of
+from engine_builder.core.writing import clear_drafts, replacing
 from engine_builder.families.family import Checkpoint
-from engine_builder.model import open_model
 from engine_builder.pipelines.tokenizers import padding_for, tokenizer_folders
 from engine_builder.plans.plan import Engine, Plan
-from engine_builder.spec import without_folders
+from engine_builder.spec import Spec
 from engine_builder.weights.named import check_unchanged
-
-
-def check_destination(out: Path) -> None:
-    if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
-        raise InputError(f"{out} exists already. Name a new or empty folder.")
 
 
 def write_bundle(
@@ -36,42 +34,53 @@ def write_bundle(
     folder = absolute(out)
     spec = engines.spec
     report = Reporter(on_event)
-    check_destination(folder)
+    check_bundling(spec, folder, weights)
+    engines._restore(on_event)
     checkpoint = engines._checkpoint
-    denoiser = checkpoint.family.DENOISER
-    if spec.controlnets and not {denoiser, *checkpoint.controlnets} <= engines.keys():
-        raise InputError(f"A bundle with ControlNets needs plans for them and for the {denoiser}. Add both to --parts.")
-    if weights and checkpoint.weights.keys() != checkpoint.networks.keys():
-        checkpoint = open_model(
-            dataclasses.replace(spec, parts=()), forget, with_weights=True, download=True, report=report
+    family = checkpoint.family
+    if spec.controlnets and not {family.DENOISER, *checkpoint.controlnets} <= engines.keys():
+        raise InputError(
+            f"A bundle with ControlNets needs plans for them and for the {family.DENOISER}. Add both to --parts."
         )
+    check_plugins_reach(spec, checkpoint, [part for part in checkpoint.networks if part not in engines])
+    kept = list(checkpoint.networks)
+    if not weights:  # a ControlNet or another VAE is no part of the model that the bundle is later given
+        kept = [*checkpoint.controlnets, *(family.AUTOENCODER if spec.vae else ())] if spec.swappable else []
+    if not checkpoint.weights.keys() >= set(kept):
+        checkpoint = engines._open(dataclasses.replace(spec, parts=()), report)
     tokenizers = tokenizer_folders(spec, checkpoint, report)
-    draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
-    try:
-        report("started", stage="bundle")
-        configs = checkpoint.family.configs(checkpoint)
+    configs = family.configs(checkpoint)
+    digests = tuple(lora_digest(lora, forget) for lora in spec.loras)
+    report("started", stage="bundle")
+    with replacing(folder, last="model_index.json") as draft:
         for name, source in tokenizers.items():
             _copy_tokenizer(source, draft / name, padding_for(name, spec, checkpoint))
         for name, config in configs.items():
             _write_json(draft / name, config)
-        # A ControlNet is no part of the model that a weightless bundle is later given, so its weights stay.
-        kept = checkpoint.controlnets if spec.swappable else []
-        _write_weights(checkpoint, list(checkpoint.networks) if weights else kept, spec.precision, draft)
+        _write_weights(checkpoint, kept, spec.precision, draft)
         parts = {name: _copy_plan(engine, draft) for name, engine in engines.items()}
         paths = [path for path in sorted(draft.rglob("*")) if path.is_file() and path.name != "model_index.json"]
         files = {path.relative_to(draft).as_posix(): File(sha256_of(path), path.stat().st_size) for path in paths}
         _check_copies(engines, parts, files)
-        index = BundleIndex(BUNDLE_FORMAT, weights, parts, files, without_folders(spec).identity)
-        _write_json(draft / "model_index.json", configs["model_index.json"] | {SECTION: index})
-        if folder.is_dir():
-            folder.rmdir()
-        draft.rename(folder)
-    except OSError as error:
-        raise Error(f"Cannot write the bundle {folder}: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        index = BundleIndex(BUNDLE_FORMAT, weights, parts, files, engines._made_from(), digests)
+        whole = configs["model_index.json"] | {SECTION: index}
+        _write_json(draft / "model_index.json", whole | {SECTION: replace(index, checksum=checksum_of(whole))})
     report("finished", stage="bundle")
     return folder
+
+
+def check_bundling(spec: Spec, out: Path, weights: bool) -> None:
+    """What can be refused before a build."""
+    clear_drafts(out)
+    if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} exists already. Name a new or empty folder.")
+    if spec.swappable and not weights:
+        if spec.loras:
+            raise InputError(
+                "A --lora is merged into the weights, which --no-weights leaves out. Give it when you generate instead."
+            )
+        if any(is_difference(name, forget) for name in spec.controlnets):
+            raise InputError("A difference --controlnet depends on the weights, which --no-weights leaves out.")
 
 
 def _write_json(path: Path, value: object) -> None:
@@ -92,6 +101,7 @@ def _write_weights(checkpoint: Checkpoint, parts: list[str], precision: str | No
     """As they are built: in their part's precision, with any LoRA merged."""
     folders = subfolders(checkpoint.networks)
     for inner, last in {folders[part]: part for part in parts}.items():
+        from safetensors import SafetensorError
         from safetensors.torch import save_file
 
         from engine_builder.weights.arrays import Reader
@@ -106,9 +116,11 @@ def _write_weights(checkpoint: Checkpoint, parts: list[str], precision: str | No
         kind = checkpoint.family.precision(checkpoint, last, precision)
         path = draft / inner / weight_file_names(checkpoint.networks[last])[0]
         read = Reader(kind)
-        save_file(
-            {name: as_tensor(read(name, weight), kind) for name, weight in weights.items()}, path, {"format": "pt"}
-        )
+        tensors = {name: as_tensor(read(name, weight), kind) for name, weight in weights.items()}
+        try:
+            save_file(tensors, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
         shutil.copymode(draft / inner / "config.json", path)  # safetensors ignores the umask
         check_unchanged(weights)
 

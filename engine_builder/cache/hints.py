@@ -3,9 +3,8 @@
 import hashlib
 from collections.abc import Callable
 
-from engine_builder.cache.scratch import locked
 from engine_builder.cache.store import Key, Store
-from engine_builder.core.files import replace_quietly
+from engine_builder.core.writing import locked, replace_quietly
 
 
 class Hint:

@@ -3,14 +3,15 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 
-from engine_builder.cache.store import DamageError, Manifest, NotOursError, Store
+from engine_builder.cache.store import DamageError, Manifest, NotOursError, Store, digest_of, user_id
 from engine_builder.core.errors import InputError
-from engine_builder.core.files import FileState, names_in
+from engine_builder.core.files import FileState, absolute, as_text, names_in
 
 HEX = "[0-9a-f]{64}"
 
@@ -24,10 +25,17 @@ class Item(msgspec.Struct, kw_only=True):
     """False if it is of a newer format or cannot be read. Such an entry is left alone."""
     pinned: bool = False
     last_used: float = 0
+    users: set[str] = set()
+    """The ``user_id`` of each model that it has served."""
 
     @property
     def key(self) -> str:
         return self.path.stem
+
+    @property
+    def model(self) -> str | None:
+        """The one that it was first built for."""
+        return self.manifest.details.get("model") if self.manifest else None
 
     @property
     def size(self) -> int:
@@ -46,9 +54,12 @@ def inventory(store: Store, deep: bool = False) -> list[Item]:
     """``deep`` checks every file's digest."""
     pins = set(names_in(store.pins))
     items = []
+    users = defaultdict(set)
+    for name in names_in(store.users):
+        users[name[:64]].add(name[65:])
     for path in store.manifest_paths():
         try:
-            item = Item(path=path, state=FileState.of(path), pinned=path.stem in pins)
+            item = Item(path=path, state=FileState.of(path), pinned=path.stem in pins, users=users[path.stem])
         except OSError:
             continue
         item.last_used = item.state.mtime_ns / 1e9
@@ -67,17 +78,38 @@ def inventory(store: Store, deep: bool = False) -> list[Item]:
 
 
 def select_items(items: list[Item], names: list[str]) -> list[Item]:
-    """Entries by the start of their key, or by the model that they were built for."""
+    """Entries by the start of their key, or by a model that they have served."""
     chosen: dict[str, Item] = {}
     for name in names:
+        ids = ids_of([name])
         by_key = [item for item in items if len(name) >= 6 and item.key.startswith(name)]
         if len(by_key) > 1:
             raise InputError(f"{name} is the start of {len(by_key)} keys. Give more of it.")
-        found = by_key or [item for item in items if item.manifest and item.manifest.details.get("model") == name]
+        found = by_key or [item for item in items if item.model == name or item.users & ids]
         if not found:
             raise InputError(f"No entry has the key or model {name!r}. See: trt-build ls")
         chosen |= {item.key: item for item in found}
     return list(chosen.values())
+
+
+def ids_of(names: Iterable[str]) -> set[str]:
+    """A model may have been deleted before its plans, so a name may still stand for a path."""
+    return {each for name in names for each in (user_id(name), digest_of(as_text(str(absolute(name)))))}
+
+
+def is_shared(item: Item, items: list[Item], names: list[str]) -> bool:
+    """Whether a model other than those named needs an entry that was not itself named."""
+    if any(len(name) >= 6 and item.key.startswith(name) for name in names):
+        return False
+    if item.users - ids_of(names):
+        return True
+    # The first release recorded no users. A model with plans, but none for this part, must be using another's.
+    parts = defaultdict(set)
+    for other in items:
+        if other.manifest and other.model and not other.users:
+            parts[other.model].add(other.manifest.details.get("part"))
+    part = item.manifest and item.manifest.details.get("part")
+    return not item.users and any(part not in own for model, own in parts.items() if model not in names)
 
 
 def own_files(folder: Path, pattern: str) -> Iterator[Path]:

@@ -1,22 +1,18 @@
-"""Work in progress: locks, and private folders on the cache's filesystem, from which publishing is a rename.
-
-Locks only save work. Where locking is unsupported or not permitted, the work goes ahead unlocked.
-"""
+"""A private folder inside the cache for work in progress, on the same filesystem so that publishing is a rename."""
 
 import contextlib
-import errno
 import hashlib
 import os
 import re
 import secrets
 import shutil
 import socket
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from engine_builder.core.files import names_in
+from engine_builder.core.writing import DRAFTS, is_held, locked
 
 _NAME = re.compile(r"[0-9a-f]{8}-[0-9]{1,9}-[0-9a-f]{16}")
 _SILENCE = 6 * 3600
@@ -24,60 +20,17 @@ _SILENCE = 6 * 3600
 
 
 @contextlib.contextmanager
-def locked(path: Path, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Hold the lock. ``waiting`` is called many times a second until it is free, and may raise to give up.
-
-    filelock is not used: the releases that UIs have delete the file, ignore the umask, or take locks that go stale.
-    """
-    with contextlib.ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = stack.enter_context(path.open("ab")).fileno()
-        except OSError:
-            descriptor = None
-        while descriptor is not None and _is_taken(descriptor):
-            time.sleep(0.05)
-            waiting()
-        yield
-
-
-def _is_taken(descriptor: int) -> bool:
-    """If it is not, it is ours until the file is closed."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return error.errno in (errno.EAGAIN, errno.EACCES)
-    return False
-
-
-def is_held(path: Path) -> bool:
-    def give_up() -> None:
-        raise TimeoutError
-
-    try:
-        with locked(path, give_up) if path.is_file() else contextlib.nullcontext():
-            return False
-    except TimeoutError:
-        return True
-
-
-@contextlib.contextmanager
 def scratch_folder(root: Path) -> Iterator[Path]:
     """The name and the lock both show that the owner lives, as either may be useless on a shared filesystem."""
     folder = root / f"{host_id()}-{os.getpid()}-{secrets.token_hex(8)}"
+    DRAFTS.add(folder)
     try:
         folder.mkdir(parents=True)
         with locked(folder / "owner.lock"):
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        DRAFTS.discard(folder)
 
 
 def host_id() -> str:

@@ -13,9 +13,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import platformdirs
 
-from engine_builder.cache.scratch import claim, locked
+from engine_builder.cache.scratch import claim
 from engine_builder.core.errors import InputError
-from engine_builder.core.files import FileState, absolute, commit, names_in, replace_quietly, sha256_of
+from engine_builder.core.files import FileState, absolute, as_text, names_in, sha256_of
+from engine_builder.core.writing import commit, locked, replace_quietly
 
 FORMAT = 1
 LARGEST_MANIFEST = 4_000_000
@@ -143,6 +144,7 @@ class Store:
         self.locks = root / "locks"
         self.stamps = root / "used"
         self.pins = root / "pins"
+        self.users = root / "users"
         self.memos = root / "memo"
         self.hints = root / "hints"
         self.logs = root / "logs"
@@ -242,7 +244,7 @@ class Store:
         except OSError:
             return False
 
-    def record_use(self, key_id: str) -> None:
+    def record_use(self, key_id: str, model: str | None = None) -> None:
         """In a file of its own: on overlayfs, touching a plan would copy all of it."""
         with contextlib.suppress(OSError):
             self.stamps.mkdir(exist_ok=True)
@@ -251,3 +253,11 @@ class Store:
             except PermissionError:  # another user's stamp
                 (self.stamps / key_id).unlink()
                 (self.stamps / key_id).touch()
+            if model:
+                self.users.mkdir(exist_ok=True)
+                (self.users / f"{key_id}.{user_id(model)}").touch()
+
+
+def user_id(model: str) -> str:
+    """The same for a model on this machine, however its path was typed."""
+    return digest_of(as_text(str(absolute(model)) if os.path.exists(absolute(model)) else model))

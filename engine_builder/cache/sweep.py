@@ -86,9 +86,10 @@ def debris(store: Store, older_than: float | None) -> list[Path]:
     found += [
         *own_files(store.logs, rf"{HEX}\.log"),
         *(path for path in own_files(store.stamps, HEX) if path.name not in keys),
+        *(path for path in own_files(store.users, rf"{HEX}\.{HEX}") if path.stem not in keys),
     ]
     for folder in (store.memos, store.hints):
-        found += own_files(folder, rf"{HEX}\.[0-9a-f]{{16}}\.tmp")
+        found += own_files(folder, rf"\.?{HEX}\.[0-9a-f]{{16}}\.(tmp|partial)")
         for path in own_files(folder, HEX):
             with contextlib.suppress(OSError):
                 if now - path.stat().st_mtime > (_KEPT_HINTS if older_than is None else older_than):

@@ -18,6 +18,7 @@ from engine_builder.checkpoints.folder import (
 )
 from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import Reporter
+from engine_builder.core.writing import write_whole
 from engine_builder.families.family import SCHEDULER
 
 PATIENCE = 5
@@ -58,9 +59,7 @@ def download(report: Reporter, repository: str, revision: str, needs: Needs, cac
         get(f"{name}/config.json")
     family = read_architecture(folder, repository).family  # what is unsupported is refused before its weights come
     if revision != commit:
-        reference = folder.parents[1] / "refs" / revision
-        reference.parent.mkdir(parents=True, exist_ok=True)
-        reference.write_text(commit)
+        write_whole(folder.parents[1] / "refs" / revision, commit.encode())
     variants = (".fp16", "", ".bf16") if needs.half else ("", ".bf16", ".fp16")
     for part in (part for part in inner if part in needs.weights):
         network = family.networks[part]
@@ -101,12 +100,16 @@ def _list_files(repository: str, revision: str) -> tuple[str, set[str]]:
 def _progress_bar(report: Reporter, part: str, name: str) -> Any:
     from tqdm import tqdm
 
+    shown = 0.0  # a Xet download makes two bars, for bytes received and bytes written
+
     class Bar(tqdm):
         def __init__(self, *args: Any, **settings: Any) -> None:
             super().__init__(total=settings.get("total"), initial=settings.get("initial", 0), file=io.StringIO())
 
         def display(self, *args: Any, **settings: Any) -> None:
+            nonlocal shown
             if part and self.total:
-                report("progress", part, "download", name, min(1.0, self.n / self.total))
+                shown = max(shown, min(1.0, self.n / self.total))
+                report("progress", part, "download", name, shown)
 
     return Bar

@@ -1,7 +1,7 @@
 """Diffusers folders."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from engine_builder.core.errors import InputError
@@ -9,7 +9,7 @@ from engine_builder.core.files import Remember, read_json
 from engine_builder.families.family import Checkpoint, Family
 from engine_builder.families.registry import FAMILIES, unsupported
 from engine_builder.networks.network import Network
-from engine_builder.weights.named import Weights, read_index, select
+from engine_builder.weights.named import read_index
 
 TOKENIZER_FILES = (
     "special_tokens_map.json",
@@ -83,13 +83,15 @@ def weight_files(folder: Path, network: Network) -> list[Path]:
     return [folder / shard for shard in sorted(set(shards.values()))]
 
 
-def read_weights(folder: Path, checkpoint: Checkpoint, part: str, remember: Remember) -> Weights:
-    """From the part's own folder."""
-    network = checkpoint.networks[part]
+def with_folder(
+    checkpoint: Checkpoint, folder: Path, holds: Sequence[str], wanted: Collection[str], remember: Remember
+) -> Checkpoint:
+    """With the weights in one component's own folder, which holds these parts."""
+    network = checkpoint.networks[holds[0]]
     files = weight_files(folder, network)
     if not files:
         raise InputError(
             f"{folder} has no weights. Expected {weight_file_names(network)[0]}, or its .fp16, sharded or .bin form."
         )
     stored = {name: weight for file in files for name, weight in read_index(file, remember).weights.items()}
-    return select(checkpoint.family.weights_of(part, network, stored), network, files[0] if len(files) == 1 else folder)
+    return checkpoint.family.with_weights(checkpoint, stored, holds, wanted, files[0] if len(files) == 1 else folder)

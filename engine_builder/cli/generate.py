@@ -1,5 +1,6 @@
 """``trt-build generate``."""
 
+import contextlib
 import itertools
 import os
 import secrets
@@ -10,8 +11,9 @@ import click
 
 from engine_builder.cli.options import running_options
 from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
-from engine_builder.core.errors import Error, InputError
+from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
+from engine_builder.core.writing import write_whole
 from engine_builder.generation.parameters import MOST_PROMPTS, Parameters
 from engine_builder.generation.selection import Selection
 from engine_builder.spec import LARGEST_SIDE, Size, parse_size
@@ -74,9 +76,10 @@ def generate(
         from engine_builder.generation.results import Run
 
         images = []
-        with selection.engines_for([params]).load(runtime, on_event=listener) as loaded:
+        engines = selection.engines_for([params])
+        with engines.load(runtime, on_event=listener) as loaded:
             run = Run(loaded, params)
-            for picture, png in run.pngs(report):
+            for picture, png in run.pngs(selection.origin(engines), report):
                 path = _save(png, stem, picture.seed if stem.suffix != ".png" else None)
                 images.append({"path": path, "prompt": picture.prompt, "seed": picture.seed})
             samples = run.timeline.samples()
@@ -114,16 +117,10 @@ def _output_stem(out: Path) -> Path:
 
 def _save(png: bytes, stem: Path, seed: int | None) -> Path:
     name = stem.stem if seed is None else f"{stem.stem}-{seed}"
-    try:
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        for suffix in itertools.chain([""], (f"-{number}" for number in itertools.count(2))):
-            path = stem.with_name(f"{name}{suffix}.png")
-            try:
-                with path.open("xb") as file:
-                    file.write(png)
+    for number in itertools.count(1):
+        path = stem.with_name(f"{name}.png" if number == 1 else f"{name}-{number}.png")
+        if not os.path.lexists(path):
+            with contextlib.suppress(FileExistsError):
+                write_whole(path, png, overwrite=False)
                 break
-            except FileExistsError:
-                continue
-    except OSError as error:
-        raise Error(f"Cannot write to {stem.parent}: {error.strerror}.") from error
     return path

@@ -1,4 +1,4 @@
-"""The entry point: choose the command, and turn errors into one message and an exit status."""
+"""Choose the command, and turn errors into one message and an exit status."""
 
 import importlib
 import io
@@ -9,7 +9,13 @@ from typing import NoReturn
 import click
 
 from engine_builder.cli.output import print_json
-from engine_builder.core.errors import CancelledError, Error, needing_packages
+from engine_builder.core.errors import (
+    OUT_OF_MEMORY,
+    Error,
+    UnsupportedSystemError,
+    is_out_of_memory,
+    needing_packages,
+)
 
 _COMMANDS = {name: name for name in ("build", "generate", "bench", "doctor", "verify", "serve")}
 _COMMANDS |= dict.fromkeys(("ls", "why", "rm", "pin", "gc"), "manage") | dict.fromkeys(
@@ -62,11 +68,15 @@ def main() -> NoReturn:
             sys.exit(commands.main(prog_name="trt-build", standalone_mode=False, windows_expand_args=False))
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
-    except (click.Abort, KeyboardInterrupt):
-        _fail("Cancelled.", CancelledError.exit_status)
+    except click.Abort:
+        raise KeyboardInterrupt from None  # the entry point ends the process
     except Error as error:
         _fail(str(error), error.exit_status)
-    except OSError as error:
+    except Exception as error:
+        if is_out_of_memory(error):
+            _fail(OUT_OF_MEMORY, UnsupportedSystemError.exit_status)
+        if not isinstance(error, OSError):
+            raise
         _fail(str(error), Error.exit_status)
 
 

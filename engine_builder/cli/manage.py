@@ -7,13 +7,14 @@ import msgspec
 
 from engine_builder import api
 from engine_builder.cache.collect import collect
-from engine_builder.cache.inventory import inventory, select_items
+from engine_builder.cache.inventory import ids_of, inventory, is_shared, select_items
 from engine_builder.cache.store import Store
-from engine_builder.cache.sweep import sweep_blobs
+from engine_builder.cache.sweep import size_of, sweep_blobs, unwanted_blobs
 from engine_builder.cli.options import common_options, spec_options
 from engine_builder.cli.output import print_json, print_result, print_table, printable, progress
 from engine_builder.core.errors import Error, InputError
 from engine_builder.core.units import format_bytes, parse_bytes, parse_seconds
+from engine_builder.core.writing import write_whole
 from engine_builder.resolve.listing import Listed, list_entries
 from engine_builder.spec import Spec
 
@@ -65,22 +66,35 @@ def why(options: dict[str, Any], cache_dir: str | None, as_json: bool) -> None:
 @click.command()
 @_ENTRIES
 @click.option("--force", is_flag=True, help="Remove pinned entries too.")
+@click.option("--dry-run", is_flag=True, help="Only show what would go.")
 @common_options
-def rm(names: list[str], force: bool, cache_dir: str | None, as_json: bool) -> None:
-    """Remove entries, by key or by the model that ls shows."""
+def rm(names: list[str], force: bool, dry_run: bool, cache_dir: str | None, as_json: bool) -> None:
+    """Remove entries by key, or a model's, except those that other models share."""
     store = Store(cache_dir)
-    items = select_items(inventory(store), names)
+    everything = inventory(store)
+    chosen = select_items(everything, names)
+    shared = [item.key for item in chosen if is_shared(item, everything, names)]
+    items = [item for item in chosen if item.key not in shared]
     if not force and (pinned := [item.key[:12] for item in items if item.pinned]):
         raise InputError(f"Pinned: {', '.join(pinned)}. Nothing was removed. Add --force.")
-    for item in items:
-        if not item.remove():
-            raise Error(f"Cannot remove {item.path}: it has just changed, or you may not write there.")
-        (store.pins / item.key).unlink(missing_ok=True)
-    freed = sweep_blobs(store)
+    removed = [item.key for item in items]
+    if dry_run:
+        freed = sum(map(size_of, unwanted_blobs(store, frozenset(removed))))
+    else:
+        for item in items:
+            if not item.remove():
+                raise Error(f"Cannot remove {item.path}: it has just changed, or you may not write there.")
+            (store.pins / item.key).unlink(missing_ok=True)
+        for item in chosen:
+            for user in item.users & ids_of(names) if item.key in shared else item.users:
+                (store.users / f"{item.key}.{user}").unlink(missing_ok=True)
+        freed = sweep_blobs(store)
+    lines = [f"Would remove {key[:12]}" for key in removed if dry_run]
+    lines += [f"Kept {key[:12]}, which another model shares. To remove it, name its key." for key in shared]
+    summary = "Would remove {}, and free {}." if dry_run else "Removed {}, which freed {}."
+    lines.append(summary.format(len(items), format_bytes(freed)))
     print_result(
-        as_json,
-        {"removed": [item.key for item in items], "freed_bytes": freed},
-        f"Removed {len(items)}, which freed {format_bytes(freed)}.",
+        as_json, {"removed": removed, "shared": shared, "freed_bytes": freed, "dry_run": dry_run}, "\n".join(lines)
     )
 
 
@@ -125,8 +139,7 @@ def gc(
         limit = None if set_limit.lower() == "none" else parse_bytes(set_limit, "--set-limit")
     most = limit if max_size is None else parse_bytes(max_size, "--max-size")
     if set_limit is not None and not dry_run:
-        store.root.mkdir(parents=True, exist_ok=True)
-        store.limit.write_text("" if limit is None else f"{limit}\n")
+        write_whole(store.limit, b"" if limit is None else b"%d\n" % limit)
     result = collect(store, most, age, dry_run)
     if as_json:
         return print_json(msgspec.structs.asdict(result) | {"limit_bytes": limit, "dry_run": dry_run})

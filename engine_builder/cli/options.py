@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
 from engine_builder.families.registry import PARTS
 from engine_builder.networks.network import CHUNK, MOST_TOKENS
 from engine_builder.spec import BACKENDS, LARGEST_BATCH, LARGEST_SIDE, PRECISIONS, RUNTIMES, Spec
@@ -107,7 +108,7 @@ def spec_options(command: Command, model_required: bool = True, matrix: bool = F
         if recipe:
             from engine_builder.cli.recipe import AXES, read_recipe
 
-            options = read_recipe(recipe)
+            options = read_recipe(recipe, Reporter(lambda event: click.echo(f"warning: {event.message}", err=True)))
             if "matrix" in options and not matrix:
                 raise InputError(f"{recipe} is a matrix, which can be built, pushed or pulled. Name one model here.")
             for axis in (axis for axis, names in AXES.items() if names & typed.keys()):

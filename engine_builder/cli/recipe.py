@@ -1,16 +1,23 @@
 """Recipes: the command's options in a TOML file."""
 
 import difflib
+import itertools
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from engine_builder.core.errors import InputError
+from engine_builder.core.events import SILENT, Reporter
+from engine_builder.core.files import read_at_most
 from engine_builder.families.registry import FAMILIES
 from engine_builder.spec import FLAGS, PATHS, is_address
 
 LARGEST_RECIPE = 1_000_000
+_TEXT_OR_COMMENT = re.compile(
+    r'"{3}(?:[^"\\]|\\.|"(?!""))*+"*|"(?:[^"\\\n]|\\.)*+"?' r"|'{3}(?:[^']|'(?!''))*+'*|'[^'\n]*'?|#[^\n]*", re.DOTALL
+)
 _SHORT = {flag: name for name, flag in FLAGS.items() if flag != name.replace("_", "-")}
 AXES = {
     "models": {"model"},
@@ -22,15 +29,12 @@ AXES = {
 _FIELDS = [*FLAGS, "cache_dir"]
 
 
-def read_recipe(path: Path) -> dict[str, Any]:
+def read_recipe(path: Path, report: Reporter = SILENT) -> dict[str, Any]:
     """The options under ``Spec``'s names, and any ``cache_dir`` and ``matrix``. Paths are relative to the recipe."""
     try:
-        if path.stat().st_size > LARGEST_RECIPE:
-            raise InputError(f"{path} is over 1 MB, so it is not a recipe.")
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_at_most(path, LARGEST_RECIPE, "recipe").decode("utf-8-sig").replace("\r\n", "\n")
+        _check_shape(path, text)
         table = tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
@@ -55,10 +59,26 @@ def read_recipe(path: Path) -> dict[str, Any]:
         options[name] = value
     for name in options.keys() & {*PATHS, "cache_dir"}:
         options[name] = (_model if name == "model" else _beside)(path, options[name])
+    for sizes in (options.get("ranges"), options.get("matrix", {}).get("ranges")):
+        if isinstance(sizes, list) and len(sizes) in (2, 3) and all(isinstance(size, int) for size in sizes):
+            one = ":".join(map(str, sizes))
+            report.warn(f'{path}: ranges = {sizes} is {len(sizes)} fixed sizes. For one range, write ["{one}"].')
     for axis in options.get("matrix", ()):
         if clash := sorted(options.keys() & AXES[axis]):
             raise InputError(f"{path}: the matrix lists {axis}, so leave out {FLAGS[clash[0]]}.")
     return options
+
+
+def _check_shape(path: Path, text: str) -> None:
+    """tomllib has no limits of its own: it recurses, and its memory grows as the square of a dotted key."""
+    bare = _TEXT_OR_COMMENT.sub(" ", text)
+    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", bare))
+    if max(depths, default=0) > 8:
+        raise InputError(f"{path} has lists inside lists more than 8 deep, which no option takes.")
+    if any(len(word) > 100 for word in re.findall(r"\w+", bare)) or any(
+        each.count(".") > 8 for each in re.split(r"[,=\n]", bare)
+    ):
+        raise InputError(f"{path} has a name or number of over 100 characters or 8 dots, which no option has.")
 
 
 def _matrix(recipe: Path, table: Any) -> dict[str, list[Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from engine_builder import api
-from engine_builder.bundle.write import check_destination, write_bundle
+from engine_builder.bundle.write import check_bundling, write_bundle
 from engine_builder.cli.build import show_engines
 from engine_builder.cli.matrix import run_matrix
 from engine_builder.cli.options import (
@@ -20,6 +20,7 @@ from engine_builder.cli.options import (
 )
 from engine_builder.cli.output import print_json, print_result, progress
 from engine_builder.core.errors import InputError, needing_packages
+from engine_builder.core.files import absolute
 from engine_builder.matrix.distinct import Actions
 from engine_builder.resolve.remotes import Pusher
 from engine_builder.spec import Spec
@@ -35,7 +36,7 @@ def bundle(
 ) -> None:
     """Write a folder that generates with no cache, checkpoint or network."""
     spec = Spec(**options)
-    check_destination(out)
+    check_bundling(spec, absolute(out), not no_weights)
     with progress() as listener:
         engines = api.ensure(spec, cache_dir, on_event=listener, build=not no_build)
         folder = write_bundle(engines, out, weights=not no_weights, on_event=listener)

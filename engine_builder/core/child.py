@@ -18,8 +18,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar, cast
 
-from engine_builder.core.errors import BuildError, Error, needing_packages
+from engine_builder.core.errors import BuildError, Error, is_out_of_memory, needing_packages
 from engine_builder.core.events import Event, Reporter
+from engine_builder.core.files import as_text
+from engine_builder.core.writing import WriteError, write_whole
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,9 +54,8 @@ def run_child(
     if kind == "died" and printed.strip():
         message += "\n" + "\n".join(printed.decode(errors="replace").strip().splitlines()[-5:])
     if log is not None:
-        with contextlib.suppress(OSError):
-            log.parent.mkdir(parents=True, exist_ok=True)
-            log.write_bytes(f"{message}\n\n".encode() + printed)
+        with contextlib.suppress(WriteError):
+            write_whole(log, as_text(f"{message}\n\n").encode() + printed)
             message += f"\nLog: {log}"
     raise BuildError(message)
 
@@ -101,10 +102,7 @@ def _read(process: "subprocess.Popen[bytes]", messages: "queue.SimpleQueue[tuple
 
 def _cause_of_death(status: int) -> str:
     if status == -9:
-        return (
-            "its process was killed, most likely for lack of memory. Free some, or use --swappable, "
-            "which needs far less."
-        )
+        return "its process was killed, most likely for lack of memory. Free some."
     return f"its process crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})."
 
 
@@ -131,12 +129,20 @@ def serve() -> None:
         traceback.print_exc()
         outcome = (
             "error",
-            error if isinstance(error, Error) else BuildError(f"{type(error).__name__}: {str(error).strip()[:1500]}"),
+            _for_parent(error),
         )
     sys.stdout.flush()
     sys.stderr.flush()
     send(*outcome)
     os._exit(0)
+
+
+def _for_parent(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    if is_out_of_memory(error):
+        return BuildError("its process ran out of memory. Free some.")
+    return BuildError(f"{type(error).__name__}: {str(error).strip()[:1500]}")
 
 
 def _die_with(parent: int) -> None:

@@ -1,6 +1,7 @@
 """Every failure that the library reports, each with the command's exit status for it."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 
@@ -54,6 +55,10 @@ class RemoteError(Error):
     """A remote cannot be reached, or refused a request."""
 
 
+class DeniedError(RemoteError):
+    """S3 also answers so for an object that is absent, to anyone who may not list the bucket."""
+
+
 _PACKAGES = {"PIL": "pillow", "cuda": "cuda-bindings", "pynvml": "nvidia-ml-py", "yaml": "pyyaml"}
 """What pip calls the modules that it does not call by their own names."""
 
@@ -68,3 +73,24 @@ def needing_packages(extra: str = "") -> Iterator[None]:
         package = _PACKAGES.get(module, module.replace("_", "-"))
         mend = f'In a checkout of trt-build, run: pip install ".[{extra}]"' if extra else f"Run: pip install {package}"
         raise UnsupportedSystemError(f"This needs {package}. {mend}") from error
+
+
+OUT_OF_MEMORY = "This machine ran out of memory. Use a smaller size or batch, or free some."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each native library has its own way to say so."""
+    signs = (
+        "bad_alloc",
+        "bad allocation",
+        "can't allocate memory",
+        "Cannot allocate memory",
+        "Failed to allocate",
+        "out of memory",
+    )
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def without_secrets(text: str) -> str:
+    """A URL's password and query may be secret. In an ``abfs`` URL, what comes before the @ is a container."""
+    return re.sub(r"(?<!abfs:)(?<!abfss:)(//)[^/\s]*@|\?\S+", r"\1", text)

@@ -1,5 +1,6 @@
 """How slow work reports progress and learns that it should stop."""
 
+import warnings
 from collections.abc import Callable
 from typing import Literal, Protocol
 
@@ -43,6 +44,13 @@ class Reporter(msgspec.Struct, frozen=True):
         self.check()
         if self.listener is not None:
             self.listener(event)
+
+    def warn(self, message: str, part: str = "") -> None:
+        """What may give a wrong image never passes in silence, even with nobody listening for events."""
+        if self.listener:
+            self.send(Event("warning", part, message=message))
+        else:
+            warnings.warn(message, stacklevel=2)
 
     def __call__(
         self, kind: Kind, part: str = "", stage: str = "", message: str = "", fraction: float | None = None

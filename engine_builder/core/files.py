@@ -1,11 +1,8 @@
 """Files: which one this is, reading one as JSON, and writing one whole or not at all."""
 
-import contextlib
 import hashlib
 import json
 import os
-import secrets
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from engine_builder.core.errors import InputError
+from engine_builder.core.errors import InputError, needing_packages
 
 T = TypeVar("T")
 LARGEST_CONFIG = 16_000_000
@@ -57,6 +54,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
+def as_text(name: str) -> str:
+    """A file's name need not be UTF-8, and JSON must be."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def names_in(folder: Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))
@@ -64,18 +66,45 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def read_at_most(path: Path, most: int, kind: str) -> bytes:
+    """A pipe or a device has no size to ask for, so the limit is on the reading."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
+    if len(data) > most:
+        raise InputError(f"{path} is over {most // 10**6} MB, so it is not a {kind}.")
+    return data
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > LARGEST_CONFIG:
-            raise InputError(f"{path} is over {LARGEST_CONFIG} bytes, so it is not a config.")
-        config = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        config = json.loads(read_at_most(path, LARGEST_CONFIG, "config"))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold a JSON object.")
     return config
+
+
+def yaml_beside(path: Path) -> Path | None:
+    """UIs keep a model's original config under the model's own name."""
+    return next(filter(os.path.isfile, (path.with_suffix(".yaml"), path.with_suffix(".yml"))), None)
+
+
+def read_model_params(path: Path) -> dict[str, Any]:
+    """``model.params`` of the YAML config beside this file, if there is one."""
+    if (beside := yaml_beside(path)) is None:
+        return {}
+    with needing_packages():
+        import yaml
+    try:
+        return dict(yaml.safe_load(read_at_most(beside, 10**6, "config"))["model"]["params"])
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{beside} is not valid YAML: {error}") from error
+    except (KeyError, TypeError):
+        return {}  # notes of some other program
 
 
 def read_config(path: Path, parse: Callable[[dict[str, Any]], T]) -> T:
@@ -84,42 +113,3 @@ def read_config(path: Path, parse: Callable[[dict[str, Any]], T]) -> T:
         return parse(config)
     except (InputError, msgspec.ValidationError, TypeError) as error:
         raise InputError(f"{path} describes an unsupported architecture: {error}.") from error
-
-
-def commit(temporary: Path, destination: Path) -> None:
-    """Move a finished file into place, durably."""
-    with temporary.open("r+b") as file:
-        os.fsync(file.fileno())
-    is_new = not destination.parent.is_dir()
-    for last_try in (False, False, True):
-        try:
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(temporary, destination)
-            break
-        except (FileNotFoundError, FileExistsError):  # a collector took the folder away while it was empty
-            if last_try:
-                raise
-    _sync_folder(destination.parent)
-    if is_new:
-        _sync_folder(destination.parent.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    if sys.platform != "win32":  # Windows cannot open a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def replace_quietly(destination: Path, data: bytes) -> None:
-    """For what only saves work: written whole if it can be, and otherwise not at all."""
-    temporary = destination.with_name(f"{destination.name}.{secrets.token_hex(8)}.tmp")
-    with contextlib.suppress(OSError):
-        try:
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            temporary.write_bytes(data)
-            os.replace(temporary, destination)
-        finally:
-            temporary.unlink(missing_ok=True)

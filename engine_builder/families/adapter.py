@@ -1,8 +1,10 @@
 """What a family's pipeline is made from: modules that look like diffusers' own, hold no weights, and call parts."""
 
+import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import torch
@@ -23,12 +25,41 @@ class Parts:
     dtype: torch.dtype
 
 
+LORA_WAY = "Give LoRAs to Spec(loras=...), or to swap(loras=...) on swappable engines."
+TORCH_WAY = "Leave that part out of Spec(parts=...), so that it stays in torch."
+_WAYS = {
+    r"lora|adapter": LORA_WAY,
+    r"^(save_|push_)": "Engines hold no torch weights. To keep them, use write_bundle.",
+    r"offload": "Engines stay on the GPU. To free their memory, close them.",
+    r"tiling|tiled": "The VAE takes one image a call. For a larger image, build a larger max_size.",
+}
+_NO_EFFECT = re.compile(r"disable_\w+|\w*(slicing|attention_slice|xformers|fuse_qkv_projections)\w*")
+"""These change only how torch spends memory or time, or switch off what an engine never has on."""
+
+
+def refusal(method: str, owner: str) -> Callable[..., NoReturn]:
+    way = next((way for sign, way in _WAYS.items() if re.search(sign, method) and "ip_" not in method), TORCH_WAY)
+
+    def refuse(*args: Any, **options: Any) -> NoReturn:
+        raise InputError(f"{owner} runs on an engine, which cannot honour {method}(). {way}")
+
+    return refuse
+
+
 class Adapter(torch.nn.Module):
-    def __init__(self, parts: Parts, part: str, **config: Any) -> None:
+    """Each method of the ``original`` class that it lacks is harmless and does nothing, or is refused."""
+
+    def __init__(self, parts: Parts, part: str, original: type, **config: Any) -> None:
         torch.nn.Module.__init__(self)
         self._parts = parts
         self._part = part
         self._internal_dict = FrozenDict(msgspec.structs.asdict(parts.checkpoint.networks[part]) | config)
+        ours = {name for kind in type(self).__mro__ if issubclass(kind, Adapter) for name in vars(kind)}
+        for name in set(dir(original)) - ours - set(dir(torch.nn.Module)) - {"register_to_config"}:
+            if not name.startswith("_") and inspect.isfunction(inspect.getattr_static(original, name)):
+                is_harmless = _NO_EFFECT.fullmatch(name) and "lora" not in name and "adapter" not in name
+                vars(self)[name] = (lambda *args, **options: None) if is_harmless else refusal(name, part)
+        vars(self)["load_state_dict"] = refusal("load_state_dict", part)
 
     @property
     def config(self) -> Any:
@@ -46,5 +77,5 @@ class Adapter(torch.nn.Module):
         """Anything that the engine would ignore is an error."""
         for name, value in options.items():
             if value is not None and not (isinstance(value, dict) and not value):
-                advice = " Build it with --controlnet." if "residual" in name else ""
-                raise InputError(f"The {self._part} engine does not take {name}.{advice}")
+                advice = "Build it with --controlnet." if "residual" in name else TORCH_WAY
+                raise InputError(f"The {self._part} engine does not take {name}. {advice}")

@@ -1,7 +1,7 @@
 """A model as it is named (``Model``) and as it is opened (``Checkpoint``), and what its ``Family`` says of it."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +12,8 @@ from engine_builder.networks.network import Network, Range
 from engine_builder.weights.named import Index, Weights
 
 SCHEDULER = "scheduler/scheduler_config.json"
+ASSUMED = "_assumed"
+"""Marks a scheduler config that is the family's, for a model that brought none."""
 
 
 class Lora(NamedTuple):
@@ -44,6 +46,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     latent_scale: float
     zero_empty_prompt: bool = True
     """Whether zeros stand in for an absent negative prompt, in a family that has that choice."""
+    latents_mean: tuple[float, ...] | None = None
+    latents_std: tuple[float, ...] | None = None
+    """By channel, for a model that was trained on normalized latents."""
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,6 +65,9 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the autoencoder's activations pass the range of fp16."""
     states_prediction: bool = False
     """Whether the prediction type is the model's own word, and not its family's default."""
+    doubt: str = ""
+    """Why that default may well be wrong."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def controlnets(self) -> list[str]:
@@ -99,23 +107,29 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
         """The architecture of a diffusers folder that has this family's parts. None if it is another family's."""
         raise NotImplementedError
 
-    def from_tensors(self, index: Index, name: str) -> Checkpoint | None:
-        """The architecture of a whole model in one source. None if it is another family's."""
+    def from_tensors(self, index: Index, params: Mapping[str, Any], name: str) -> Checkpoint | None:
+        """The architecture of a whole model in one source, with ``params`` beside it. None if it is another's."""
         raise NotImplementedError
 
-    def weights_of(self, part: str, network: Network, stored: Weights, whole_model: bool = False) -> Weights:
-        """A part's weights under diffusers' names, from tensors under any names in use. Absent ones are left out."""
+    def variant_in(self, stored: Weights) -> str | None:
+        """What a whole model is called, if it is a relative of this family that cannot be run."""
+        raise NotImplementedError
+
+    def with_weights(
+        self, checkpoint: Checkpoint, stored: Weights, holds: Sequence[str], wanted: Collection[str], where: object
+    ) -> Checkpoint:
+        """With the ``wanted`` of the parts that these tensors hold. Each is used, harmless, warned of or refused."""
         raise NotImplementedError
 
     def precision(self, checkpoint: Checkpoint, part: str, wanted: str | None) -> str:
         raise NotImplementedError
 
-    def with_vae(self, checkpoint: Checkpoint, folder: Path | None) -> Checkpoint:
-        """With the autoencoder that the folder's config describes. A file has none, and keeps the architecture."""
+    def with_vae(self, checkpoint: Checkpoint, config: Path | None) -> Checkpoint:
+        """With the autoencoder that the config describes. With no config, the architecture stays."""
         raise NotImplementedError
 
-    def with_controlnet(self, checkpoint: Checkpoint, folder: Path | None) -> Checkpoint:
-        """With one more ControlNet as its last part: the folder's, or for a file the usual one."""
+    def with_controlnet(self, checkpoint: Checkpoint, path: Path, config: Path | None) -> Checkpoint:
+        """With one more ControlNet as its last part: the one that the config describes, or else the usual one."""
         raise NotImplementedError
 
     def lora_layers(self, networks: Mapping[str, Network]) -> dict[str, tuple[str, str]]:

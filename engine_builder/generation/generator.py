@@ -13,9 +13,9 @@ from PIL import Image
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import SILENT, Reporter
 from engine_builder.families.adapter import Parts
-from engine_builder.families.family import Checkpoint
+from engine_builder.families.family import ASSUMED, Checkpoint
 from engine_builder.generation.parameters import Parameters
-from engine_builder.networks.network import CHUNK, Range
+from engine_builder.networks.network import CHUNK, MOST_TOKENS, Range
 from engine_builder.pipelines.loaded import Loaded
 from engine_builder.pipelines.schedulers import check_steps, make_scheduler
 from engine_builder.pipelines.stock import check_task, stock_pipeline
@@ -27,7 +27,7 @@ class Picture:
     image: Any
     prompt: str
     seed: int
-    scheduler: str
+    scheduler: Any
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,14 @@ def generate(
             return generator.parts.call(part, tensors)
 
     def pipeline(task: str) -> Any:
-        return stock_pipeline(parts, task, generator.tokenizers, bool(params.control_images), params.scheduler)
+        return stock_pipeline(
+            parts, task, generator.tokenizers, bool(params.control_images), _scheduler(parts.checkpoint, params)
+        )
 
     parts = dataclasses.replace(generator.parts, call=timed)
     check_parameters(parts.checkpoint, params)
+    for warning in params.unheeded():
+        report.warn(warning)
     pipe = pipeline(params.task)
     encode = functools.partial(parts.checkpoint.family.pipeline().conditions, parts, generator.tokenizers)
     negative = params.negative_prompt if params.guided else None
@@ -84,28 +88,38 @@ def generate(
                     )
             report("finished", stage="generate")
             yield from (
-                Picture(image, prompt, seed, type(pipe.scheduler).__name__)
+                Picture(image, prompt, seed, pipe.scheduler)
                 for image, (seed, prompt) in zip(images, batch, strict=True)
             )
 
 
+def _scheduler(checkpoint: Checkpoint, params: Parameters) -> Any:
+    """A few steps with no guidance mean a model such as Turbo, which must start from the last timestep.
+
+    A folder's config says so. A single file does not, and one step of its family's spacing would be at timestep 1.
+    """
+    is_distilled = params.steps == 1 or (params.steps <= 8 and not params.guided)
+    changes = {"timestep_spacing": "trailing"} if is_distilled and checkpoint.settings.scheduler.get(ASSUMED) else {}
+    return make_scheduler(checkpoint.settings, params.scheduler, **changes)
+
+
 def _tokens(generator: ImageGenerator, params: Parameters, prompt: str, report: Reporter) -> int:
     family = generator.parts.checkpoint.family.pipeline()
-    needed: int = family.tokens_needed(
-        generator.tokenizers, [prompt, params.negative_prompt] if params.guided else [prompt]
-    )
-    if needed > generator.tokens.max:
-        kept = family.words_in(generator.tokens.max)
-        report(
-            "warning", message=f"A prompt was cut to its first {kept} tokens. To use all of it, add --tokens {needed}."
-        )
-    return max(min(needed, generator.tokens.max), generator.tokens.min)
+    texts = [prompt, params.negative_prompt] if params.guided else [prompt]
+    needed: int = family.tokens_needed(generator.tokenizers, texts)
+    most = generator.tokens.max
+    if needed > most:
+        way = f"To use all of it, build with --tokens {needed}."
+        if needed > MOST_TOKENS:
+            way = f"No engine reads more than {family.words_in(MOST_TOKENS)}, so shorten it."
+        report.warn(f"A prompt was cut to its first {family.words_in(most)} tokens. {way}")
+    return max(min(needed, most), generator.tokens.min)
 
 
 def check_parameters(checkpoint: Checkpoint, params: Parameters) -> None:
     """What can be refused with no engines at hand."""
     check_task(checkpoint, params.task)
-    check_steps(make_scheduler(checkpoint.settings, params.scheduler), params.steps)
+    check_steps(_scheduler(checkpoint, params), params.steps)
     if params.control_images and len(params.control_images) != len(checkpoint.controlnets):
         raise InputError(
             "Give one --control-image for each --controlnet: "
@@ -148,4 +162,11 @@ def _sample(
         generator=generators,
         callback_on_step_end=on_step,
     )
-    return list(output.images)
+    if params.mask is None:
+        return list(output.images)
+    # The VAE changes every pixel a little. diffusers takes the same half as the edge of the mask.
+    repainted = inputs["mask_image"][0].convert("L").point(lambda value: 255 if value >= 128 else 0)
+    return [
+        Image.composite(new, old.convert("RGB"), repainted)
+        for new, old in zip(output.images, inputs["image"], strict=True)
+    ]

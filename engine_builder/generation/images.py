@@ -1,18 +1,11 @@
-"""Image files in and out."""
+"""Reading the images that a user gives."""
 
-import io
-import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageOps
 
 from engine_builder.core.errors import InputError
-from engine_builder.generation.parameters import Parameters
-
-if TYPE_CHECKING:
-    from engine_builder.generation.generator import Picture
+from engine_builder.core.files import as_text
 
 MOST_PIXELS = 64_000_000
 
@@ -35,32 +28,6 @@ def read_image(path: Path, mask: bool = False) -> Image.Image:
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "black" if mask else "white"), image.convert("RGBA"))
     if mask and not flat.convert("L").point(lambda value: value >= 128).getbbox():
         raise InputError(f"{path} marks nothing. In a mask, white is repainted, and black or transparent is kept.")
-    return flat.convert("L" if mask else "RGB")
-
-
-def png_bytes(picture: "Picture", params: Parameters, extra: Mapping[str, Any]) -> bytes:
-    """``parameters`` is the text that Stable Diffusion UIs read. ``trt-build`` has the same and more, as JSON."""
-    settings = {
-        "prompt": picture.prompt,
-        "negative_prompt": params.negative_prompt,
-        "seed": picture.seed,
-        "size": f"{picture.image.width}x{picture.image.height}",
-        "steps": params.steps,
-        "guidance": params.guidance,
-        "scheduler": params.scheduler or picture.scheduler,
-        "clip_skip": params.clip_skip,
-        "task": params.task,
-        "strength": params.noise_share,
-        "upscale": params.upscale,
-        "upscale_strength": params.upscale_strength,
-        "control_scales": list(params.control_scales),
-        **extra,
-    }
-    labels = {"Steps": "steps", "Sampler": "scheduler", "CFG scale": "guidance", "Seed": "seed", "Size": "size"}
-    summary = ", ".join(f"{label}: {settings[name]}" for label, name in labels.items())
-    info = PngImagePlugin.PngInfo()
-    buffer = io.BytesIO()
-    info.add_text("parameters", f"{picture.prompt}\nNegative prompt: {params.negative_prompt}\n{summary}")
-    info.add_text("trt-build", json.dumps(settings))
-    picture.image.save(buffer, "PNG", pnginfo=info)
-    return buffer.getvalue()
+    flat = flat.convert("L" if mask else "RGB")
+    flat.info = {"name": as_text(path.name)}
+    return flat

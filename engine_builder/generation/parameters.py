@@ -2,17 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from engine_builder.core.errors import InputError
+from engine_builder.core.files import as_text
 from engine_builder.spec import LARGEST_BATCH, Size, check_number, parse_size
 
 MOST_PROMPTS = 16
 LONGEST_PROMPT = 10_000
+LONGEST_SCHEDULER = 100
 MOST_STEPS = 500
 LARGEST_SEED = 2**63 - 2048
+_UI_SYNTAX = re.compile(
+    r"<(?:lora|lyco|hypernet):[^<>]*>|\([^()]*: ?-?[\d.]+ ?\)|\(\([^()]*\)\)"
+    r"|\[[^\[\]]*: ?[\d.]+\]|\bBREAK\b|\bembedding:\S"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +49,10 @@ class Parameters:
         for text in (*self.prompts, self.negative_prompt):
             if len(text) > LONGEST_PROMPT:
                 raise InputError(f"A prompt may have {LONGEST_PROMPT} characters at most.")
-            if any("\ud800" <= character <= "\udfff" for character in text):
+            if as_text(text) != text:
                 raise InputError("A prompt holds bytes that are not text. Give it as UTF-8.")
+        if len(self.scheduler or "") > LONGEST_SCHEDULER:
+            raise InputError(f"--scheduler may have {LONGEST_SCHEDULER} characters at most.")
         check_number(self.steps, "--steps", 1, MOST_STEPS)
         check_number(self.count, "--count", 1, LARGEST_BATCH)
         check_number(self.seed, "--seed", 0, LARGEST_SEED)
@@ -72,6 +81,21 @@ class Parameters:
     def second_pass(self, image: Any) -> "Parameters":
         size = parse_size([round(side * self.upscale / 8) * 8 for side in self.size], "The upscaled size")
         return dataclasses.replace(self, size=size, image=image, strength=self.upscale_strength, upscale=1.0)
+
+    def unheeded(self) -> Iterator[str]:
+        """What was given, and will not do what it seems to."""
+        for text in (*self.prompts, self.negative_prompt):
+            if match := _UI_SYNTAX.search(text):
+                way = (
+                    "Give a LoRA with --lora FILE:STRENGTH."
+                    if match[0].startswith("<")
+                    else "Prompts have no syntax here."
+                )
+                yield f"{match[0][:80]!r} in a prompt is read as plain text. {way}"
+        if self.negative_prompt and not self.guided:
+            yield "--negative-prompt does nothing with a --guidance of 1 or less."
+        if self.upscale == 1 and self.upscale_strength != Parameters.upscale_strength:
+            yield "--upscale-strength does nothing without --upscale."
 
     @property
     def sizes(self) -> list[Size]:

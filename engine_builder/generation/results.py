@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from engine_builder.core.events import Reporter
 from engine_builder.generation.generator import ImageGenerator, Picture, generate
-from engine_builder.generation.images import png_bytes
+from engine_builder.generation.metadata import Origin, png_bytes
 from engine_builder.generation.parameters import Parameters
 from engine_builder.pipelines.loaded import Loaded
 from engine_builder.runtime.timeline import Timeline
-from engine_builder.spec import without_folders
 
 
 class Run:
@@ -20,17 +17,9 @@ class Run:
         self._parameters = params
         self.timeline = Timeline(loaded._runtime.gpu)
 
-    def pngs(self, report: Reporter) -> Iterator[tuple[Picture, bytes]]:
-        loaded = self._loaded
-        model = without_folders(loaded.spec).identity
-        origin = {
-            **msgspec.structs.asdict(model),
-            "loras": list(map(str, model.loras)),
-            "runtime": loaded.runtime,
-            "engines": {name: part.engine.key for name, part in loaded.items()},
-        }
-        for picture in generate(ImageGenerator.of(loaded), self._parameters, self.timeline, report):
-            yield picture, png_bytes(picture, self._parameters, origin)
+    def pngs(self, origin: Origin, report: Reporter) -> Iterator[tuple[Picture, bytes]]:
+        for picture in generate(ImageGenerator.of(self._loaded), self._parameters, self.timeline, report):
+            yield picture, png_bytes(picture, self._parameters, origin, self._loaded)
 
     def figures(self) -> dict[str, Any]:
         """Once all are made. ``total`` is the span that ``bench`` reports as end to end."""

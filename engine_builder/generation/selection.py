@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine_builder import api
 from engine_builder.api import Engines
@@ -18,8 +18,11 @@ from engine_builder.networks.network import CHUNK, MOST_TOKENS, Profile
 from engine_builder.pipelines.tokenizers import load_tokenizers
 from engine_builder.plans.shapes import choose_profile
 from engine_builder.resolve.jobs import profiles_for
-from engine_builder.spec import MOST_RANGES, Size, Spec
+from engine_builder.spec import MOST_RANGES, Size, Spec, command_words, without_folders
 from engine_builder.target.fit import gpu_to_run_on
+
+if TYPE_CHECKING:
+    from engine_builder.generation.metadata import Origin
 
 
 class Selection:
@@ -37,6 +40,9 @@ class Selection:
         self._report = report
         self._tokens_given = "tokens" in options
         self.spec = Spec(**options)
+        self._words = command_words(without_folders(self.spec))
+        if weights_from:
+            self._words += ["--weights-from", without_folders(Spec(weights_from)).identity.model]
         if runtime == "tensorrt":
             gpu_to_run_on(self.spec.device)
         bundled = self.spec.model not in FAMILIES and is_bundle(self.spec.model)
@@ -66,11 +72,22 @@ class Selection:
     def tokenizers(self) -> dict[str, Any]:
         return load_tokenizers(self.spec, self.checkpoint, self._report)
 
+    def origin(self, engines: Engines) -> "Origin":
+        from engine_builder.generation.metadata import Origin
+
+        return Origin(engines._made_from(), self._words)
+
     def engines_for(self, cases: Sequence[Parameters], **changes: Any) -> Engines:
         from engine_builder.generation.generator import check_parameters
 
         for params in cases:  # what would fail after a build should fail before it
             check_parameters(self.checkpoint, params)
+        if self.spec.controlnets and not all(params.control_images for params in cases):
+            if not self.bundle:
+                raise InputError(
+                    "--controlnet does nothing without a --control-image. Give one for each, or leave it out."
+                )
+            self._report.warn("The bundle's --controlnet is not used, since there is no --control-image.")
         if self.bundle:
             return self.bundle
         texts = [text for params in cases for text in (*params.prompts, params.negative_prompt)]

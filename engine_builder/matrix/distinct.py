@@ -70,7 +70,7 @@ def outcome_of(
             claim(stack.enter_context(scratch_folder(store.scratch)), job.key.id)
             engine = ensure_jobs(store, spec, [job], actions.build, report)[job.part]
         if not actions.dry_run:
-            store.record_use(engine.key)
+            store.record_use(engine.key, str(spec.model))
             try:
                 if actions.push:
                     Pusher(spec, actions.sign_key, actions.force).push_plans(store, [job], report)

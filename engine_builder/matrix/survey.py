@@ -61,6 +61,8 @@ def survey(
                 distinct[identity] = _distinct_part(combo, job, outcome)
             elif model not in distinct[identity].models:
                 distinct[identity].models.append(model)
+                if not actions.dry_run:
+                    store.record_use(distinct[identity].outcome.key or job.key.id, model)
         if not actions.dry_run:
             store.memo.save()
     return list(distinct.values())

@@ -17,7 +17,6 @@ _FIXED = {
     "act_fn": "silu",
     "attention_type": "default",
     "center_input_sample": False,
-    "class_embed_type": None,
     "conv_in_kernel": 3,
     "conv_out_kernel": 3,
     "cross_attention_norm": None,
@@ -29,18 +28,22 @@ _FIXED = {
     "mid_block_scale_factor": 1,
     "mid_block_type": "UNetMidBlock2DCrossAttn",
     "num_attention_heads": None,
-    "num_class_embeds": None,
     "only_cross_attention": False,
     "out_channels": 4,
     "resnet_out_scale_factor": 1,
     "resnet_skip_time_act": False,
     "resnet_time_scale_shift": "default",
-    "reverse_transformer_layers_per_block": None,
-    "time_cond_proj_dim": None,
     "time_embedding_act_fn": None,
     "time_embedding_dim": None,
     "time_embedding_type": "positional",
     "timestep_post_act": None,
+}
+_VARIANTS = {
+    "reverse_transformer_layers_per_block": "a distilled model, such as SSD-1B",
+    "time_cond_proj_dim": "a latent consistency model (LCM)",
+    "class_embed_type": "an unCLIP or other class-conditioned model",
+    "num_class_embeds": "an upscaler",
+    "num_control_type": "a Union ControlNet",
 }
 
 
@@ -77,7 +80,10 @@ class Denoiser(Network, frozen=True):
             value = config.get(name, default)
             per_level[name] = [value] * levels if isinstance(value, int) else value
         if "mid_block_type" in config and config["mid_block_type"] is None:
-            raise InputError("a network with no middle block is not supported")
+            raise InputError("it is a distilled model with no middle block")
+        for mark, variant in _VARIANTS.items():
+            if config.get(mark):
+                raise InputError(f"it is {variant}, and {mark} = {config[mark]!r} is not supported")
         network = cls._convert({**config, **per_level}, {**fixed, **_FIXED})
         for name in ("down_block_types", *per_level):
             if len(getattr(network, name)) != levels:

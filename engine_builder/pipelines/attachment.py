@@ -1,32 +1,63 @@
 """Engines in someone else's pipeline."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
-from engine_builder.checkpoints.folder import subfolders
+import torch
+
 from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
 from engine_builder.families.adapter import Adapter, Parts
+from engine_builder.families.family import Checkpoint, Settings
+from engine_builder.pipelines.schedulers import refit
+from engine_builder.pipelines.stock import guard_methods
+from engine_builder.weights.arrays import Reader
+from engine_builder.weights.named import Weights
 
 
 class Attachment:
-    """It keeps the modules that the engines replaced."""
+    """It keeps what the engines replaced."""
 
-    def __init__(self, pipe: Any, parts: Parts, engines: Collection[str]) -> None:
-        names = {subfolders(parts.checkpoint.networks)[part] for part in engines}
+    def __init__(self, pipe: Any, parts: Parts, engines: Collection[str], report: Reporter) -> None:
+        checkpoint = parts.checkpoint
+        components = {
+            part: checkpoint.networks[part].COMPONENT or checkpoint.networks[part].KIND or part for part in engines
+        }
         self._pipe = pipe
-        self._originals = {name: module for name in names if (module := getattr(pipe, name, None)) is not None}
+        self._originals = {
+            name: module for name in components.values() if (module := getattr(pipe, name, None)) is not None
+        }
         if any(isinstance(module, Adapter) for module in self._originals.values()):
             raise InputError("This pipeline already runs on engines. Detach those first.")
-        for name, module in parts.checkpoint.family.pipeline().stand_ins(pipe, self._originals, parts, engines).items():
+        self._placed = checkpoint.family.pipeline().stand_ins(pipe, self._originals, parts, engines)
+        for difference in dict.fromkeys(_differences(pipe, checkpoint, components)):
+            report.warn(f"{difference} The engines of {checkpoint.name} run as they are.")
+        for name, module in self._placed.items():
             setattr(pipe, name, module)
+        self._guarded = guard_methods(pipe, checkpoint, self._placed)
 
     @property
     def attached(self) -> bool:
-        return bool(self._originals)
+        return self._pipe is not None
+
+    def _follow(self, settings: Settings) -> None:
+        """After a swap that changed what the model predicts."""
+        self._originals.setdefault("scheduler", self._pipe.scheduler)
+        self._placed["scheduler"] = self._pipe.scheduler = refit(self._pipe.scheduler, settings)
+        for module in self._placed.values():
+            if hasattr(module, "follow"):
+                module.follow(settings)
 
     def detach(self) -> None:
-        while self._originals:
-            setattr(self._pipe, *self._originals.popitem())
+        """A component that was assigned meanwhile stays."""
+        for name, original in self._originals.items():
+            if getattr(self._pipe, name) is self._placed[name]:
+                setattr(self._pipe, name, original)
+        for name in self._guarded:
+            delattr(self._pipe, name)
+        self._originals = {}
+        self._placed = {}
+        self._guarded = []
         self._pipe = None
 
     def __enter__(self) -> Self:
@@ -34,3 +65,46 @@ class Attachment:
 
     def __exit__(self, *error: object) -> None:
         self.detach()
+
+
+def _differences(pipe: Any, checkpoint: Checkpoint, components: Mapping[str, str]) -> Iterator[str]:
+    """How the pipeline's own images would differ from the engines'."""
+    family = checkpoint.family.pipeline()
+    for part, name in components.items():
+        if (module := getattr(pipe, name, None)) is None:
+            if checkpoint.networks[part].KIND:
+                yield f"The pipeline takes no ControlNet, so {part} is not used."
+            continue
+        if hasattr(module, "nets"):
+            if len(module.nets) != len(checkpoint.controlnets):
+                raise InputError(
+                    f"The pipeline has {len(module.nets)} ControlNets, and the engines {len(checkpoint.controlnets)}."
+                )
+            module = module.nets[checkpoint.controlnets.index(part)]
+        if patches := family.patches_in(module):
+            yield f"The pipeline's {name} has {' and '.join(patches)}, which will not be used."
+        if difference := _other_weights(family.own_weights(part, module), checkpoint.weights.get(part)):
+            yield f"The weights of the pipeline's {name} {difference}, and will not be used."
+    ours = checkpoint.settings.scheduler.get("prediction_type", "epsilon")
+    if checkpoint.family.DENOISER in components and pipe.scheduler.config.get("prediction_type", "epsilon") != ours:
+        yield f"The pipeline's scheduler does not have prediction_type {ours}, which the engines need."
+
+
+def _other_weights(theirs: Mapping[str, torch.Tensor], ours: Weights | None) -> str | None:
+    if ours is None or any(value.is_meta for value in theirs.values()):
+        return "cannot be compared with the engines'"
+    read = Reader("fp32")
+    for name, weight in ours.items():
+        if weight.unread:
+            continue
+        try:
+            expected = torch.from_numpy(read(name, weight))
+        except InputError:
+            return "cannot be compared with the engines'"
+        value = theirs.get(name)
+        if value is None or value.shape != expected.shape:
+            return f"differ from the engines' in {name}"
+        rounding = 2 * max(torch.finfo(value.dtype).eps, torch.finfo(torch.half).eps)
+        if (value.float().cpu() - expected).norm() > rounding * expected.norm():
+            return f"differ from the engines' in {name}"
+    return None

@@ -25,7 +25,8 @@ class Loaded(Loader):
 
     def __init__(self, *args: Any) -> None:
         self._tokenizers: dict[str, Any] = {}
-        self._pipelines: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._pipelines: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """Each with the scheduler that it was given."""
         self._attachments: list[Attachment] = []
         super().__init__(*args)
 
@@ -46,21 +47,39 @@ class Loaded(Loader):
     ) -> dict[str, int]:
         """Give swappable plans another model or LoRAs, and return how many inputs changed in each part.
 
-        What is left out stays as it is, and ``loras=[]`` removes all. A failure leaves the old weights in use.
+        What is left out stays, though another model brings its own revision and prediction type. ``loras=[]`` removes
+        all. A failure leaves the old weights in use or, if their files are gone, parts that refuse to run.
         """
         changes: dict[str, Any] = {} if loras is _KEEP else {"loras": loras}
-        if model is not None:
-            changes |= {"model": model, "revision": revision, "prediction_type": prediction_type}
+        for name, value in {"model": model, "revision": revision, "prediction_type": prediction_type}.items():
+            if value is not None or model is not None:
+                changes[name] = value
         with self._lock:
             return self._swap_to(dataclasses.replace(self.spec, **changes))
 
     def _swap_to(self, spec: Spec) -> dict[str, int]:
-        before = replace(self.spec.identity, loras=spec.identity.loras)
+        before = self.checkpoint.settings
+        is_other = replace(self.spec.identity, loras=spec.identity.loras) != spec.identity
+        # Whatever can fail comes before the weights change.
+        tokenizers = self._tokenizers
+        if is_other:
+            tokenizers = load_tokenizers(spec, self._reopen(spec), self._report) if self._pipelines else {}
         changed = super()._swap_to(spec)
-        if spec.identity != before:
-            self._tokenizers.clear()
-        for pipe in self._pipelines:
-            self.checkpoint.family.pipeline().follow_settings(pipe, self.checkpoint.settings)
+        self._tokenizers = tokenizers
+        settings = self.checkpoint.settings
+        for pipe, given in list(self._pipelines.items()):
+            from engine_builder.pipelines.schedulers import make_scheduler, refit
+
+            if pipe.scheduler is given:
+                self._pipelines[pipe] = pipe.scheduler = make_scheduler(settings)
+            elif settings != before:
+                pipe.scheduler = refit(pipe.scheduler, settings)
+            for name, tokenizer in tokenizers.items() if is_other else ():
+                setattr(pipe, name, tokenizer)
+            self.checkpoint.family.pipeline().follow_settings(pipe, settings)
+        for attachment in self._attachments:
+            if attachment.attached and settings != before:
+                attachment._follow(settings)
         return changed
 
     @needing_packages()
@@ -74,7 +93,7 @@ class Loaded(Loader):
         pipe = stock_pipeline(
             self._as_parts(), task, self.tokenizers(), controlnet and bool(self.checkpoint.controlnets)
         )
-        self._pipelines.add(pipe)
+        self._pipelines[pipe] = pipe.scheduler
         return pipe
 
     @needing_packages()
@@ -83,7 +102,7 @@ class Loaded(Loader):
         from engine_builder.pipelines.attachment import Attachment
 
         self._attachments = [attachment for attachment in self._attachments if attachment.attached]
-        self._attachments.append(Attachment(pipe, self._as_parts(), self.keys()))
+        self._attachments.append(Attachment(pipe, self._as_parts(), self.keys(), self._report))
         return self._attachments[-1]
 
     def tokenizers(self) -> dict[str, Any]:

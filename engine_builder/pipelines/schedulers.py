@@ -18,15 +18,61 @@ _SHORT: dict[str, tuple[str, dict[str, Any]]] = {
     "euler-a-trailing": ("EulerAncestralDiscreteScheduler", {"timestep_spacing": "trailing"}),
     "heun": ("HeunDiscreteScheduler", {}),
     "lcm": ("LCMScheduler", {}),
-    "pndm": ("PNDMScheduler", {"skip_prk_steps": True}),
+    "pndm": ("PNDMScheduler", {}),
     "unipc": ("UniPCMultistepScheduler", {}),
 }
 
 
-def make_scheduler(settings: Settings, name: str | None = None) -> Any:
-    """The named scheduler, or the model's own, on the model's noise schedule."""
-    name = name or str(settings.scheduler.get("_class_name", "pndm"))
-    class_name, extra = _SHORT.get(name.lower().replace("_", "-").replace(" ", "-"), (name, {}))
+_EDM = {"EulerDiscreteScheduler": "EDMEulerScheduler", "DPMSolverMultistepScheduler": "EDMDPMSolverMultistepScheduler"}
+_BINDING = ("prediction_type", "rescale_betas_zero_snr", "trained_betas", "sigma_data")
+"""A scheduler that has no such setting would pass over it, and draw the wrong image."""
+_TRAINED = (
+    *(*_BINDING, "num_train_timesteps", "beta_start", "beta_end", "beta_schedule"),
+    *("timestep_spacing", "steps_offset", "set_alpha_to_one", "original_inference_steps", "timestep_scaling"),
+)
+_TRAINED_EDM = ("sigma_min", "sigma_max", "sigma_schedule", "rho")
+"""What belongs to the model. The rest of its scheduler's config belongs to that one sampler."""
+
+
+def trained_settings(settings: Settings) -> dict[str, Any]:
+    names = (*_TRAINED, *_TRAINED_EDM) if _is_edm(settings) else _TRAINED
+    return {name: settings.scheduler[name] for name in names if name in settings.scheduler}
+
+
+def _is_edm(settings: Settings) -> bool:
+    return str(settings.scheduler.get("_class_name")).startswith("EDM")
+
+
+def unheeded(kind: Any, settings: Settings) -> str | None:
+    """What this class of scheduler would miss about the model."""
+    if kind.__name__.startswith("EDM") != _is_edm(settings):
+        return "it is an EDM schedule, for euler or dpm++2m" if _is_edm(settings) else "it is not an EDM schedule"
+    taken = inspect.signature(kind.__init__).parameters
+    needed = [name for name in _BINDING if settings.scheduler.get(name) not in (None, False, "epsilon")]
+    return next((f"it has no setting for {name}" for name in needed if name not in taken), None)
+
+
+def make_scheduler(settings: Settings, name: str | None = None, **changes: Any) -> Any:
+    """The named scheduler on the model's noise schedule, or else the model's own."""
+    if name is None:
+        name = str(settings.scheduler.get("_class_name", "PNDMScheduler"))
+        kind = _scheduler_class(name, name)
+        if unheeded(kind, settings):
+            return make_scheduler(settings, "euler", **changes)
+        config = dict(settings.scheduler)
+    else:
+        class_name, extra = _SHORT.get(name.lower().replace("_", "-").replace(" ", "-"), (name, {}))
+        kind = _scheduler_class(_EDM.get(class_name, class_name) if _is_edm(settings) else class_name, name)
+        if problem := unheeded(kind, settings):
+            raise InputError(f"--scheduler {name} cannot take this model's noise schedule: {problem}.")
+        config = trained_settings(settings) | {"clip_sample": False, "skip_prk_steps": True} | extra
+    try:
+        return kind.from_config(config | changes)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise InputError(f"{name} cannot take this model's noise schedule: {error}") from error
+
+
+def _scheduler_class(class_name: str, name: str) -> Any:
     kind = getattr(diffusers, class_name, None) if class_name.endswith("Scheduler") else None
     if kind is not None and hasattr(kind, "_backends"):
         raise InputError(
@@ -36,11 +82,17 @@ def make_scheduler(settings: Settings, name: str | None = None) -> Any:
         raise InputError(
             f"{name!r} is not a scheduler for Stable Diffusion. Use a diffusers class name, or: {', '.join(_SHORT)}."
         )
-    try:
-        # Pipelines make the same two corrections to old configs, with a warning.
-        return kind.from_config({**settings.scheduler, **extra, "steps_offset": 1, "clip_sample": False})
-    except (ValueError, NotImplementedError) as error:
-        raise InputError(f"{name} cannot take this model's noise schedule: {error}") from error
+    return kind
+
+
+def refit(scheduler: Any, settings: Settings) -> Any:
+    """The same sampler, with its own choices, on another model's noise schedule. That model's own if it cannot be."""
+    if unheeded(type(scheduler), settings):
+        return make_scheduler(settings)
+    spacing = {"timestep_spacing"} if not settings.scheduler.get("rescale_betas_zero_snr") else set()
+    kept = {name: value for name, value in scheduler.config.items() if name in spacing or name not in _TRAINED}
+    kept.pop("_use_default_values", None)
+    return type(scheduler).from_config(kept | {k: v for k, v in trained_settings(settings).items() if k not in kept})
 
 
 def check_steps(scheduler: Any, steps: int) -> None:

@@ -1,5 +1,9 @@
 """Where a model's tokenizers are. Only generating needs them."""
 
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +12,7 @@ from engine_builder.checkpoints.folder import has_tokenizer, tokenizer_names
 from engine_builder.checkpoints.hub import Repository
 from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import Reporter
+from engine_builder.core.files import as_text
 from engine_builder.families.family import Checkpoint
 from engine_builder.model import locate
 from engine_builder.spec import Spec
@@ -48,7 +53,18 @@ def load_tokenizers(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dic
     tokenizers = {}
     for name, folder in tokenizer_folders(spec, checkpoint, report).items():
         try:
-            tokenizers[name] = load(folder, **padding_for(name, spec, checkpoint))
+            with _under_a_plain_name(folder) as plain:
+                tokenizers[name] = load(plain, **padding_for(name, spec, checkpoint))
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"Cannot read the tokenizer in {folder}: {error}") from error
     return tokenizers
+
+
+@contextlib.contextmanager
+def _under_a_plain_name(folder: Path) -> Iterator[Path]:
+    """The tokenizers library takes only paths that are UTF-8."""
+    if as_text(str(folder)) == str(folder):
+        yield folder
+    else:
+        with tempfile.TemporaryDirectory() as temporary:
+            yield Path(shutil.copytree(folder, temporary, dirs_exist_ok=True))

@@ -13,7 +13,7 @@ import obstore
 import obstore.exceptions
 import obstore.store
 
-from engine_builder.core.errors import InputError, RemoteError
+from engine_builder.core.errors import DeniedError, InputError, RemoteError, without_secrets
 
 _SLOWEST = 250_000
 """Bytes a second. A transfer that is slower overall is given up."""
@@ -24,29 +24,40 @@ _SCHEMES = ("s3", "gs", "az", "abfs", "abfss", "http", "https", "file")
 class Bucket:
     def __init__(self, url: str) -> None:
         scheme, has_scheme, _ = url.partition("://")
-        self.name = re.sub(
-            r"//[^/]*@|\?.*", lambda match: "//" if match[0].startswith("//") else "", url
-        )  # with no secrets
+        self.name = without_secrets(url)
         if has_scheme and scheme not in _SCHEMES:
             raise InputError(f"--remote {self.name} must be a folder, or start with one of: {', '.join(_SCHEMES)}.")
         self._url = url if has_scheme else Path(url).expanduser().absolute().as_uri()
+        if scheme in ("http", "https"):  # obstore would double a last slash
+            self._url = re.sub(r"/+(?=\?|$)", "", url, count=1)
         self.read_only = self._url.startswith("http")
         try:
             self._patience = timedelta(seconds=float(os.environ.get("TRT_BUILD_REMOTE_TIMEOUT", 10)))
+            if self._patience <= timedelta(0):
+                raise ValueError
         except (ValueError, OverflowError) as error:
-            raise InputError("TRT_BUILD_REMOTE_TIMEOUT must be a number of seconds.") from error
+            raise InputError("TRT_BUILD_REMOTE_TIMEOUT must be a number of seconds above 0.") from error
 
     @contextlib.contextmanager
-    def _open(self, size: int = 0, create: bool = False) -> Iterator[Any]:
+    def _open(self, size: int = 0, create: bool = False, sending: bool = False) -> Iterator[Any]:
         client: Any = {
             "connect_timeout": self._patience,
             "read_timeout": self._patience,
             "timeout": 2 * self._patience + timedelta(seconds=size / _SLOWEST),
         }
-        client["allow_http"] = self.read_only or os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true")
+        if sending:  # that clock also runs while a piece is being sent
+            del client["read_timeout"]
+        client["allow_http"] = self.read_only or os.environ.get("AWS_ALLOW_HTTP", "").lower() in (
+            "1",
+            "true",
+            "yes",
+            "on",
+            "y",
+        )
         if self.read_only and (token := os.environ.get("TRT_BUILD_REMOTE_TOKEN")):
             client["default_headers"] = {"Authorization": f"Bearer {token}"}
-        retry: Any = {"max_retries": 2, "retry_timeout": self._patience}
+        # This one counts from the first request, so a long transfer needs a long one to resume after a drop.
+        retry: Any = {"max_retries": 2, "retry_timeout": self._patience + timedelta(seconds=size / _SLOWEST)}
         try:
             if self._url.startswith("file:"):
                 yield obstore.store.from_url(self._url, mkdir=create)
@@ -55,9 +66,8 @@ class Bucket:
             else:
                 yield obstore.store.from_url(self._url, client_options=client, retry_config=retry)
         except (obstore.exceptions.BaseError, ValueError) as error:
-            raise RemoteError(
-                f"{self.name}: {str(error).splitlines()[0].replace(self._url, self.name)[:300]}"
-            ) from error
+            kind = DeniedError if isinstance(error, obstore.exceptions.PermissionDeniedError) else RemoteError
+            raise kind(f"{self.name}: {without_secrets(str(error).splitlines()[0])[:300]}") from error
 
     def stream(self, name: str, most: int) -> Iterator[bytes]:
         """The object in pieces. It raises ``FileNotFoundError`` if there is none, and never yields over ``most``
@@ -97,7 +107,7 @@ class Bucket:
             obstore.put(store, name, data)
 
     def upload(self, name: str, path: Path, on_progress: Callable[[int], None]) -> None:
-        with self._open(_PIECE * 4, create=True) as store, path.open("rb") as file:
+        with self._open(_PIECE * 4, create=True, sending=True) as store, path.open("rb") as file:
             failures: list[BaseException] = []
 
             def pieces() -> Iterator[bytes]:

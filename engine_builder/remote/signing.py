@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from engine_builder.cache.store import Manifest, digest_of
 from engine_builder.core.errors import InputError
+from engine_builder.core.writing import write_whole
 
 _PREFIX = "ed25519:"
 _LONGEST_KEY_FILE = 100_000
@@ -55,12 +56,13 @@ def generate_key(path: Path) -> str:
     public_path = path.with_name(f"{path.name}.pub")
     if os.path.lexists(path) or os.path.lexists(public_path):
         raise InputError(f"{path} or {public_path.name} exists already, and a key is never overwritten.")
+    write_whole(path, pem, overwrite=False, mode=0o600)
+    public = Signer(path).public
     try:
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(pem)
-        public_path.write_text(f"{(public := Signer(path).public)}\n")
-    except OSError as error:
-        raise InputError(f"Cannot write {error.filename}: {error.strerror}.") from error
+        write_whole(public_path, f"{public}\n".encode(), overwrite=False)
+    except BaseException:
+        path.unlink()  # nobody has seen it, and it would stand in the way of the next try
+        raise
     return public
 
 

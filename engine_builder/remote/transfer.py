@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from engine_builder.cache.scratch import scratch_folder
 from engine_builder.cache.store import FORMAT, LARGEST_MANIFEST, Blob, DamageError, Key, Manifest, Store
-from engine_builder.core.errors import DamagedEngineError, RemoteError
+from engine_builder.core.errors import DamagedEngineError, RemoteError, without_secrets
 from engine_builder.core.events import Reporter
 from engine_builder.core.units import format_bytes
 from engine_builder.remote.bucket import Bucket
@@ -100,7 +100,7 @@ class Remote:
                 f"{part} was not pushed: {damage}. Mend the cache: trt-build verify --repair"
             ) from damage
         except OSError as error:
-            raise RemoteError(f"{self.bucket.name}: {str(error).splitlines()[0]}") from error
+            raise RemoteError(f"{self.bucket.name}: {without_secrets(str(error).splitlines()[0])}") from error
         report("finished", part, "push")
 
 

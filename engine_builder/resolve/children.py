@@ -4,7 +4,9 @@ import gc
 import importlib.metadata
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -81,7 +83,7 @@ def compile_graph(report: Reporter, job: Job, scratch: Path, cache_folder: Path,
     from engine_builder.stages.apply_plugins import apply_plugins
     from engine_builder.stages.clean import lay_out_swappable
     from engine_builder.stages.compile import Compilation, compile_plan
-    from engine_builder.weights.arrays import Reader
+    from engine_builder.weights.arrays import Reader, nan_in
 
     timings = None
     if job.target.backend == "tensorrt":
@@ -108,6 +110,8 @@ def compile_graph(report: Reporter, job: Job, scratch: Path, cache_folder: Path,
     )
     read = Reader(job.precision, mapped=True)
     baked = {name: read(name, weight) for name, weight in job.weights.items()}
+    if damage := nan_in(job.weights, lambda name, _: baked[name]):
+        report.warn(damage, job.part)
     needed = compile_plan(Compilation(plan, graph, baked, job.optimization_level), scratch / PLAN, report, timings)
     report("finished", job.part, "compile")
     return replace(plan, activation_bytes=needed)
@@ -119,7 +123,7 @@ def can_try(job: Job) -> bool:
 
 
 def try_plan(report: Reporter, job: Job, plan: Plan, path: Path) -> None:
-    """A new plan must load and give finite output before it is published.
+    """A new plan must give finite, varied and repeatable output before it is published.
 
     A swappable plan gets random weights, as building it needs no real ones.
     """
@@ -139,19 +143,33 @@ def try_plan(report: Reporter, job: Job, plan: Plan, path: Path) -> None:
     report("started", job.part, "trial")
     load_libraries(job, path.parent)
     engine = engine_at(plan, "", "built", 0, [(path, sha256_of(path))] * 2)
-    runner = TensorRtRunner(engine, device, Activations(device), None)
+    runner = TensorRtRunner(engine, device, Activations(device), None, eager=True)
     torch.manual_seed(0)
     for weight in plan.weight_inputs:
         runner.set_weight(weight, torch.randn(weight.shape) * 0.02)
     for index, profile in enumerate(plan.profiles):
-        axes = corner(profile, "min")
-        results = runner.prepare(index, axes)(
-            list(example_inputs(plan.network, plan.precision, axes, device.torch).values())
-        )
-        if not all(result.isfinite().all() for result in results):
-            advice = (
-                "Build with --precision bf16 or fp32." if plan.precision == "fp16" else "Its weights may be damaged."
-            )
-            raise BuildError(f"the plan gives NaN or infinity in {plan.precision}, so it was not published. {advice}")
+        axes = corner(profile, "opt")
+        call = runner.prepare(index, axes)
+        inputs = list(example_inputs(plan.network, plan.precision, axes, device.torch).values())
+        try:
+            runs = [call(inputs) for _ in range(3)]  # a plain launch, a capture, and a replay
+        except UnsupportedSystemError as error:  # another program may be holding the memory
+            report("warning", job.part, message=f"the plan was not tried on the GPU. {error}")
+            break
+        for first, *later in zip(*runs, strict=True):
+            _check_results(job, first.float(), later)
     runner.close()
     report("finished", job.part, "trial")
+
+
+def _check_results(job: Job, first: Any, later: Sequence[Any]) -> None:
+
+    from engine_builder.weights.arrays import cause_of_nan
+
+    if not all(result.isfinite().all() for result in (first, *later)):
+        cause = cause_of_nan(job.weights, job.precision)
+        raise BuildError(f"the plan gives NaN or infinity in {job.precision}, so it was not published. {cause}")
+    if first.min() == first.max():
+        raise BuildError("the plan gives one value everywhere, so it was not published.")
+    if any((result - first).norm() > 1e-2 * first.norm() for result in later):  # well above fp16 sums in another order
+        raise BuildError("the plan gives other results each time for the same input, so it was not published.")

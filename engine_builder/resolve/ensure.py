@@ -109,8 +109,10 @@ def _build(store: Store, job: Job, report: Reporter) -> Engine:
             if can_try(job):
                 with RESOURCES.hold(EXPORT_MEMORY, report, gpu=True):
                     run_child(f"{job.part}: its trial", log, report, try_plan, job, plan, scratch / PLAN)
-        except BuildError:
+        except BuildError as error:
             check_unchanged(job.weights)  # a changed file is the likelier cause
+            if "memory. Free some." in str(error) and not job.swappable:
+                raise BuildError(f"{error}\nA --swappable plan needs far less.") from error
             raise
         check_unchanged(job.weights)
         report("started", job.part, "publish")

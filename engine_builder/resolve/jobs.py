@@ -10,7 +10,7 @@ from engine_builder.addons.plugin import Library, Plugin, read_plugin
 from engine_builder.cache.store import DamageError, Key, Manifest, Store
 from engine_builder.core.errors import InputError, UnsupportedSystemError, needing_packages
 from engine_builder.core.events import SILENT, Reporter
-from engine_builder.core.files import Remember
+from engine_builder.core.files import Remember, as_text
 from engine_builder.families.family import Checkpoint
 from engine_builder.model import open_model
 from engine_builder.networks.network import Network, Profile, Range, distance
@@ -101,7 +101,7 @@ def resolve(
     """Bad input is found here, before anything is written. ``target`` is for working out another machine's keys."""
     target = target or choose_target(spec)
     if spec.precision == "bf16" and "sm75" in target.capabilities:
-        raise InputError("Turing GPUs (sm75) have no bf16. Use --precision fp16 or fp32.")
+        raise InputError("Turing GPUs (sm75) have no bf16. Leave out --precision.")
     plugins = [read_plugin(str(name), remember) for name in spec.plugins]
     for plugin in plugins:
         if plugin.libraries and target.backend == "rtx":
@@ -117,10 +117,20 @@ def resolve(
             continue
         report.check()
         precision = checkpoint.family.precision(checkpoint, part, spec.precision)
+        if precision == "fp32" and target.backend == "rtx" and "sm75" in target.capabilities:
+            way = (
+                "leave out --precision"
+                if spec.precision == "fp32"
+                else "give --vae the folder of a VAE that is safe in fp16"
+            )
+            raise UnsupportedSystemError(
+                f"{part} is built in fp32, which TensorRT-RTX does not have on Turing GPUs (sm75). "
+                f"Use --backend tensorrt, or {way}."
+            )
         weights = {} if spec.swappable else checkpoint.weights.get(part, {})
         jobs[part] = Job(
             part=part,
-            model=checkpoint.name,
+            model=as_text(checkpoint.name),
             network=network,
             precision=precision,
             profiles=profiles_for(network, spec, checkpoint.family.sides),
@@ -164,7 +174,7 @@ def weights_digest(
     places = {
         name: (
             [(sources.index(tensor.source), tensor.stored) for tensor in weight.tensors()],
-            [delta.scale for delta in weight.deltas],
+            [delta.scale for delta in weight.deltas] + (["unread"] if weight.unread else []),
         )
         for name, weight in weights.items()
     }

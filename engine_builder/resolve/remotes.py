@@ -6,7 +6,14 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from engine_builder.cache.store import DamageError, Key, Manifest, Store
-from engine_builder.core.errors import CacheMissError, InputError, RemoteError, needing_packages
+from engine_builder.core.errors import (
+    CacheMissError,
+    DeniedError,
+    InputError,
+    RemoteError,
+    needing_packages,
+    without_secrets,
+)
 from engine_builder.core.events import Reporter
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.jobs import Job, engine_from, lookup, serving
@@ -79,8 +86,11 @@ class Puller:
         except DamageError as damage:
             self._report("warning", part, message=f"the entry at {self._remote.bucket.name} is not used: {damage}.")
         except (RemoteError, OSError) as error:
-            self._down = True  # each further part would wait just as long
-            self._report("warning", message=f"Going on without the remote. {str(error).splitlines()[0]}")
+            self._down = not isinstance(error, DeniedError)  # each further part would wait just as long
+            cause = without_secrets(str(error).splitlines()[0])
+            self._report(
+                "warning", message=f"Going on without the remote{'' if self._down else ' for ' + part}. {cause}"
+            )
 
 
 class Pusher:

@@ -34,3 +34,4 @@ class Activations:
         self._block = None
         self.address = 0
         self.size = 0
+        self._device.release_cached()  # torch would keep the block, and TensorRT cannot allocate from what torch keeps

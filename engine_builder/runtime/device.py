@@ -71,7 +71,8 @@ class Device:
         """
         graph = cuda.CUDAGraph()
         try:
-            with cuda.stream(self.side):
+            # Under inference mode, torch would make the state of its random numbers read-only for the application.
+            with cuda.stream(self.side), torch.inference_mode(False):
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
                     launched = launch(self.side.cuda_stream)

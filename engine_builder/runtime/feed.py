@@ -2,6 +2,7 @@
 
 import torch
 
+from engine_builder.core.errors import InputError
 from engine_builder.plans.plan import Plan, WeightInput
 from engine_builder.runtime.runner import Runner
 from engine_builder.weights.arrays import Reader
@@ -35,5 +36,9 @@ class WeightFeed:
                 self._held[target.name] = sources
                 written += 1
         if written:
-            check_unchanged(weights)
+            try:
+                check_unchanged(weights)
+            except InputError:
+                self._held.clear()  # any of them may have been read half way through the change
+                raise
         return written

@@ -1,24 +1,25 @@
 """Engines in memory."""
 
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 
-from engine_builder.core.errors import InputError, NumericsError
+from engine_builder.addons.plugin import check_plugins_reach
+from engine_builder.core.errors import Error, InputError, NumericsError
 from engine_builder.core.events import SILENT, Reporter
-from engine_builder.core.files import Remember
 from engine_builder.families.family import Checkpoint
-from engine_builder.model import open_model
 from engine_builder.plans.plan import Engine, Plan
 from engine_builder.runtime.feed import WeightFeed
 from engine_builder.runtime.part import Part
-from engine_builder.runtime.reference import PartCall, torch_part
+from engine_builder.runtime.reference import PartCall, outputs_of, torch_part
 from engine_builder.runtime.runner import torch_type
 from engine_builder.runtime.runtimes import Runtime
 from engine_builder.spec import Spec
+from engine_builder.weights.arrays import cause_of_nan
 
 
 class Loader(Mapping[str, Part]):
@@ -30,7 +31,7 @@ class Loader(Mapping[str, Part]):
         spec: Spec,
         checkpoint: Checkpoint,
         runtime: Runtime,
-        remember: Remember,
+        reopen: Callable[[Spec], Checkpoint],
         report: Reporter = SILENT,
     ) -> None:
         self.spec = spec
@@ -39,12 +40,13 @@ class Loader(Mapping[str, Part]):
         self.device = runtime.device
         _check_serves(engines.values(), checkpoint)
         self._runtime = runtime
-        self._remember = remember
+        self._reopen = reopen
         self._report = report
         self._lock = threading.RLock()
         self._parts: dict[str, Part] = {}
         self._feeds: dict[str, WeightFeed] = {}
         self._stand_ins: dict[str, PartCall] = {}
+        self._torch_results = threading.local()
         try:
             for name, engine in engines.items():
                 report("started", name, "load")
@@ -94,19 +96,18 @@ class Loader(Mapping[str, Part]):
 
     def check_finite(self) -> None:
         """Raise ``NumericsError`` if a part's last result on this thread was not finite. This waits for the GPU."""
-        flow = self.checkpoint.family.DATA_FLOW
-        in_order = sorted(self, key=lambda name: flow.index(self[name].engine.network.KIND or name))
-        latest = {name: self[name]._take_latest() for name in in_order}
-        for name, result in latest.items():
-            if result is not None and not result.isfinite().all():
-                precision = self[name].engine.precision
-                advice = (
-                    "Build with --precision bf16 or fp32, which have more range."
-                    if precision == "fp16"
-                    else "Its weights or inputs are damaged."
-                )
+        checkpoint = self.checkpoint
+        latest = {name: part._take_latest() for name, part in self.items()} | vars(self._torch_results)
+        vars(self._torch_results).clear()
+        for name in sorted(
+            latest, key=lambda name: checkpoint.family.DATA_FLOW.index(checkpoint.networks[name].KIND or name)
+        ):
+            if (result := latest[name]) is not None and not result.isfinite().all():
+                precision = self[name].engine.precision if name in self else "fp32"
+                weights = checkpoint.weights.get(name, {}) if name in self else self._alone(name).weights[name]
                 raise NumericsError(
-                    f"{name} returned NaN or infinity in {precision}, which would give a black image. {advice}"
+                    f"{name} returned NaN or infinity in {precision}, which would give a black image. "
+                    + cause_of_nan(weights, precision)
                 )
 
     def _swap_to(self, spec: Spec) -> dict[str, int]:
@@ -115,20 +116,33 @@ class Loader(Mapping[str, Part]):
             part._open_runner()
             if not part.engine.swappable:
                 raise InputError(
-                    f"{part.engine.part} has its weights baked in. To swap weights, build with --swappable."
+                    f"{part.engine.part} has its weights baked in. "
+                    "To swap the model, loras, revision or prediction_type, build with --swappable."
                 )
-        checkpoint = open_model(spec, self._remember, with_weights=True, download=True, report=self._report)
+        checkpoint = self._reopen(spec)
         _check_serves([part.engine for part in self.values()], checkpoint)
         try:
-            changed = {name: feed.load(checkpoint.weights[name]) for name, feed in self._feeds.items()}
+            changed = self._feed(checkpoint)
         except BaseException:
-            for name, feed in self._feeds.items():
-                feed.load(self.checkpoint.weights[name])
+            with contextlib.suppress(Error):
+                self._feed(self.checkpoint)
             raise
         self.spec = spec
         self.checkpoint = checkpoint
         self._stand_ins.clear()
         return changed
+
+    def _feed(self, checkpoint: Checkpoint) -> dict[str, int]:
+        """Until every part has these weights, none may run: the old ones' files may be gone, and a mix still draws."""
+        for part in self.values():
+            part._refuse("holds parts of two models, since a swap failed and the old files had changed. Swap again.")
+        changed = {name: feed.load(checkpoint.weights[name]) for name, feed in self._feeds.items()}
+        for part in self.values():
+            part._refuse(None)
+        return changed
+
+    def _alone(self, part: str) -> Checkpoint:
+        return self._reopen(dataclasses.replace(self.spec, parts=self.checkpoint.networks[part].KIND or part))
 
     def _call(self, part: str, tensors: Mapping[str, Any]) -> Any:
         """A part that has no engine runs in torch, and is loaded when it is first needed."""
@@ -136,12 +150,14 @@ class Loader(Mapping[str, Part]):
             return self._parts[part](**tensors)
         with self._lock:
             if part not in self._stand_ins:
-                alone = dataclasses.replace(self.spec, parts=self.checkpoint.networks[part].KIND or part)
-                checkpoint = open_model(alone, self._remember, with_weights=True, download=True)
+                check_plugins_reach(self.spec, self.checkpoint, [part])
+                checkpoint = self._alone(part)
                 self._stand_ins[part] = torch_part(
                     checkpoint.networks[part], checkpoint.weights[part], "fp32", self.device
                 )
-            return self._stand_ins[part](**tensors)
+            result = self._stand_ins[part](**tensors)
+        setattr(self._torch_results, part, outputs_of(result)[0])
+        return result
 
 
 def _check_serves(plans: Iterable[Plan], checkpoint: Checkpoint) -> None:

@@ -8,8 +8,9 @@ import onnx
 import onnxruntime
 import torch
 
-from engine_builder.core.errors import InputError, UnsupportedSystemError
+from engine_builder.core.errors import OUT_OF_MEMORY, InputError, UnsupportedSystemError, is_out_of_memory
 from engine_builder.plans.plan import Engine, WeightInput
+from engine_builder.runtime.blocked_attention import attend_in_blocks
 from engine_builder.runtime.runner import Call, torch_type
 from engine_builder.runtime.verified import verified
 
@@ -33,7 +34,7 @@ class OnnxRunner:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._engine = engine
         self._session = onnxruntime.InferenceSession(
-            widen_bf16(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
+            attend_in_blocks(widen_bf16(model)).SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
         self._weights: dict[str, Any] = {}
 
@@ -49,7 +50,12 @@ class OnnxRunner:
             feeds = {
                 t.name: _array(inputs[t.name].to(torch_type(t.dtype)).expand(t.shape(axes))) for t in engine.inputs
             }
-            results = self._session.run([tensor.name for tensor in engine.outputs], feeds | self._weights)
+            try:
+                results = self._session.run([tensor.name for tensor in engine.outputs], feeds | self._weights)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise UnsupportedSystemError(f"{engine.part}: {OUT_OF_MEMORY}") from error
+                raise
             return [torch.from_numpy(result).to(torch_type(engine.precision)) for result in results]
 
         return call

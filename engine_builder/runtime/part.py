@@ -27,11 +27,14 @@ class Part:
         self._outputs = [tensor.name for tensor in engine.outputs]
         self._calls: dict[tuple[torch.Size, ...], Call] = {}
         self._latest = threading.local()
+        self._refusal: str | None = None
 
     def __call__(self, **tensors: torch.Tensor | float) -> Any:
         values = self._in_order(tensors)
         shapes = tuple([value.shape for value in values])
         with self._lock:
+            if self._refusal:
+                raise Error(f"{self.engine.part} {self._refusal}")
             results = (self._calls.get(shapes) or self._prepare(shapes))(values)
             self._latest.result = results[0]
         return results[0] if len(results) == 1 else dict(zip(self._outputs, results, strict=True))
@@ -79,6 +82,9 @@ class Part:
         if self._runner is None:
             raise Error(f"{self.engine.part} has been closed. Load the engines again.")
         return self._runner
+
+    def _refuse(self, reason: str | None) -> None:
+        self._refusal = reason
 
     def _take_latest(self) -> torch.Tensor | None:
         """This thread's last result, once."""

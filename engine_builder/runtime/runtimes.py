@@ -29,7 +29,10 @@ class OnnxRuntime:
 class TensorRtRuntime:
     name = "tensorrt"
 
-    def __init__(self, engines: Iterable[Engine], index: int, any_driver: bool, cache: Store | None) -> None:
+    def __init__(
+        self, engines: Iterable[Engine], index: int, any_driver: bool, cache: Store | None, eager: bool
+    ) -> None:
+        self._eager = eager
         self._gpu = gpu_to_run_on(index)
         self._cache = cache
         for engine in engines:
@@ -52,7 +55,7 @@ class TensorRtRuntime:
             "graph": engine.graph_sha256,
         }
         kernels = Hint(self._cache, Key("kernels", identity)) if self._cache else None
-        return TensorRtRunner(engine, self._device, self._activations, kernels)
+        return TensorRtRunner(engine, self._device, self._activations, kernels, self._eager)
 
 
 Runtime = OnnxRuntime | TensorRtRuntime

@@ -1,5 +1,6 @@
 """The ``tensorrt`` runtime, for plans of either builder."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,50 +11,62 @@ from engine_builder.cache.hints import Hint
 from engine_builder.core.errors import Error
 from engine_builder.plans.plan import Engine, WeightInput
 from engine_builder.runtime.activations import Activations
-from engine_builder.runtime.binding import Binding
+from engine_builder.runtime.binding import Binding, Context
 from engine_builder.runtime.device import Device
 from engine_builder.runtime.runner import Call, torch_type
 from engine_builder.runtime.verified import verified
-from engine_builder.target.bindings import import_builder, load_library, make_logger
+from engine_builder.target.bindings import import_builder, load_library, logger_of
 
 KEPT_SHAPES = 4
 """For each part: enough for two sizes, each with and without guidance."""
 
 
 class TensorRtRunner:
-    def __init__(self, engine: Engine, device: Device, activations: Activations, kernels: Hint | None) -> None:
+    def __init__(
+        self, engine: Engine, device: Device, activations: Activations, kernels: Hint | None, eager: bool = False
+    ) -> None:
         self._plan = engine
         self._device = device
         self._activations = activations
         self._kernels = kernels
         self._bindings: OrderedDict[object, Binding] = OrderedDict()
+        self._shared: list[Context] = []
         self._weights: dict[str, torch.Tensor] = {}
         self._kernel_cache: Any = None
         self._trt = trt = import_builder(engine.target)
-        self._logger = make_logger(trt)
+        self._logger = logger_of(trt)
+        self._check = functools.partial(self._logger.check, engine.part)
         for path, sha256 in engine.libraries:
             with verified(engine.part, path, sha256):
                 load_library(trt, path, sha256)
         with verified(engine.part, engine.path, engine.sha256) as data, device.current():
+            self._logger.take()  # the host's own use of TensorRT may have left some
             self._runtime = trt.Runtime(self._logger)
-            self._engine = self._made(self._runtime.deserialize_cuda_engine(data), "load the plan")
-            self._config = self._made(self._engine.create_runtime_config(), "configure the plan")
+            self._engine = self._check(self._runtime.deserialize_cuda_engine(data), "load the plan")
+            self._config = self._check(self._engine.create_runtime_config(), "configure the plan")
             self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
             if engine.target.backend == "rtx":
-                self._configure_rtx()
+                self._configure_rtx(eager)
+                self._shared = [self._new_context(profile) for profile in range(len(engine.profiles))]
 
-    def _configure_rtx(self) -> None:
+    def _configure_rtx(self, eager: bool) -> None:
+        if eager:  # or else slower kernels run, with no CUDA graph, until those for a new shape are compiled
+            strategies = self._trt.DynamicShapesKernelSpecializationStrategy
+            self._config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
         self._config.cuda_graph_strategy = self._trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        self._kernel_cache = self._made(self._config.create_runtime_cache(), "make a kernel cache")
+        self._kernel_cache = self._check(self._config.create_runtime_cache(), "make a kernel cache")
         if self._kernels and (stored := self._kernels.read()) and not self._kernel_cache.deserialize(stored):
-            self._logger.reason()
+            self._logger.take()
             self._kernels.merge(lambda _: b"")
-        self._config.set_runtime_cache(self._kernel_cache)
+        self._check(self._config.set_runtime_cache(self._kernel_cache), "take a kernel cache")
 
-    def _made(self, result: Any, action: str) -> Any:
-        if result is None:
-            raise Error(f"{self._plan.part}: TensorRT failed to {action}. {self._logger.reason()}")
-        return result
+    def _new_context(self, profile: int) -> Context:
+        inner = self._check(self._engine.create_execution_context(self._config), "make a context")
+        if profile:
+            self._device.follow_caller()
+            chosen = self._device.enqueue(lambda stream: inner.set_optimization_profile_async(profile, stream))
+            self._check(chosen, "select a profile")
+        return Context(inner)
 
     def prepare(self, profile: int, axes: Mapping[str, int]) -> Call:
         key = (profile, *sorted(axes.items()))
@@ -63,21 +76,25 @@ class TensorRtRunner:
         def call(values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             with device.current():
                 device.follow_caller()
-                binding = bindings.get(key) or self._bind(key, profile, axes)
-                bindings.move_to_end(key)
-                return binding.run(values)
+                if key in bindings:
+                    bindings.move_to_end(key)
+                    return bindings[key].run(values)
+                results = self._bind(key, profile, axes).run(values)
+                self._save_kernels()  # a shape's are there once it has run, and many applications never close
+                return results
 
         return call
 
     def _bind(self, key: object, profile: int, axes: Mapping[str, int]) -> Binding:
         if len(self._bindings) >= KEPT_SHAPES:
             self._bindings.popitem(last=False)[1].close()
-        context = self._made(self._engine.create_execution_context(self._config), "make a context")
-        binding = Binding(self._plan, context, self._logger, self._device, self._activations)
-        binding.bind(profile, axes, self._weights)
-        self._bindings[key] = binding
-        self._save_kernels()  # many applications never close their engines
-        return binding
+        context = self._shared[profile] if self._shared else self._new_context(profile)
+        if not context.has_weights:
+            for name, weight in self._weights.items():
+                self._check(context.inner.set_tensor_address(name, weight.data_ptr()), f"take the address of {name}")
+            context.has_weights = True
+        self._bindings[key] = Binding(self._plan, context, axes, self._check, self._device, self._activations)
+        return self._bindings[key]
 
     def set_weight(self, weight: WeightInput, value: torch.Tensor) -> None:
         """A weight keeps its address for good, so contexts and captured graphs outlive a swap."""
@@ -110,6 +127,7 @@ class TensorRtRunner:
             self._save_kernels()
             while self._bindings:
                 self._bindings.popitem()[1].close()
+            self._shared.clear()
             self._weights.clear()
             del self._config, self._kernel_cache, self._engine, self._runtime
             self._device.release_cached()

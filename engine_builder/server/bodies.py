@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from engine_builder.generation.parameters import MOST_PROMPTS, MOST_STEPS, Parameters
 from engine_builder.spec import LARGEST_BATCH, LARGEST_SIDE, Spec
 
 MOST_IMAGES = 16
+MOST_VALUES = 500
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 _Size = Annotated[
     int | str | list[int] | None,
@@ -46,6 +47,18 @@ class SpecBody(BaseModel):
     remote: str | None = Field(None, description=_REFUSED)
     trust: list[str] = Field([], description=_REFUSED)
     allow_unsigned: bool = Field(False, description="Refused if true.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_small(cls, body: Any) -> Any:
+        """Counted first, since validation makes an error, of many bytes, for each wrong value."""
+        values = [body]
+        for value in values:
+            if isinstance(value, list | dict):
+                if len(values) + len(value) > MOST_VALUES:
+                    raise ValueError(f"a body may have {MOST_VALUES} values at most")
+                values.extend(value.values() if isinstance(value, dict) else value)
+        return body
 
     def options(self) -> dict[str, Any]:
         return self.model_dump(include=set(SpecBody.model_fields), exclude_defaults=True)

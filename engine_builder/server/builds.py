@@ -1,5 +1,6 @@
 """The queue of builds. Equal requests have one id, and share its build."""
 
+import json
 import os
 import threading
 import time
@@ -57,7 +58,7 @@ class Builds:
                 self._threads.add(thread)
                 thread.start()
             self._remember(build)
-        self._request(build.id).merge(lambda stored: msgspec.json.encode(spec))
+        self._request(build.id).merge(lambda stored: json.dumps(msgspec.to_builtins(spec)).encode())
         return build
 
     def get(self, build_id: str) -> Build | None:
@@ -68,7 +69,7 @@ class Builds:
         if not (stored := self._request(build_id).read()):
             return None
         try:
-            engines = api.find(admit(msgspec.json.decode(stored), self._settings), self._settings.cache_dir)
+            engines = api.find(admit(json.loads(stored), self._settings), self._settings.cache_dir)
         except Error as error:
             return Build(build_id).end(error)
         return Build(build_id).end(engines or CacheMissError(_LOST))

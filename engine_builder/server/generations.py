@@ -10,7 +10,7 @@ from typing import Any
 
 from engine_builder.api import Engines
 from engine_builder.cache.store import Store
-from engine_builder.core.errors import CacheMissError, InputError
+from engine_builder.core.errors import CacheMissError, DamagedEngineError, InputError
 from engine_builder.core.events import Event, Reporter
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.selection import Selection
@@ -96,6 +96,8 @@ class Generations:
         given = body.options()
         store = Store(self._settings.cache_dir)
         spec = admit(given, self._settings)
+        if spec.controlnets:
+            raise InputError("controlnets need control images, which /generate does not take.")
         selection = _Served({name: getattr(spec, name) for name in given}, self._settings, self._sets, report)
         if not selection.bundle and spec.swappable:
             open_model(spec, store.memo, with_weights=True, download=True, report=report)
@@ -108,10 +110,16 @@ class Generations:
         report.check()
         from engine_builder.generation.results import Run
 
-        run = Run(self._sets.load(selection.engines_for([params])), params)
+        engines = selection.engines_for([params])
+        try:
+            run = Run(self._sets.load(engines), params)
+        except DamagedEngineError:
+            if selection.bundle:
+                raise
+            raise _NeedsBuildError(engines.spec) from None  # collected since it was found, or damaged and now removed
         images = [
             {"png": base64.b64encode(png).decode(), "prompt": picture.prompt, "seed": picture.seed}
-            for picture, png in run.pngs(report)
+            for picture, png in run.pngs(selection.origin(engines), report)
         ]
         figures = run.figures()
         self._metrics.images.inc(len(images))

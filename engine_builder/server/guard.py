@@ -1,19 +1,24 @@
 """What every request passes through: who may ask, how much they may send, and a line in the log."""
 
+import asyncio
 import hmac
 import re
 import time
 import traceback
 
-from fastapi import Response
+from fastapi import HTTPException, Response
 from starlette.datastructures import Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine_builder.core.errors import OUT_OF_MEMORY, is_out_of_memory
 from engine_builder.server.configuration import Configuration, is_loopback
 from engine_builder.server.refusals import refusal
 
 LARGEST_BODY = 1_000_000
+SLOWEST_BODY = 10
+"""Seconds in which all of it must arrive."""
+_FAILED = "The server failed. Its log has the cause."
 _OPEN = ("/health", "/docs", "/openapi.json")
 """These hold no data, and neither a health probe nor a browser's address bar sends a token."""
 
@@ -32,12 +37,29 @@ class Guard:
                 line["status"] = message["status"]
             await send(message)
 
+        deadline: float | None = asyncio.get_running_loop().time() + SLOWEST_BODY
+
+        async def in_time() -> Message:
+            nonlocal deadline
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(
+                    408, f"A body must arrive within {SLOWEST_BODY} s.", {"Connection": "close"}
+                ) from None
+            if not message.get("more_body"):
+                deadline = None
+            return message
+
         try:
-            await (self._refusal(scope) or self._app)(scope, receive, noting)
-        except Exception:
+            await (self._refusal(scope) or self._app)(scope, in_time, noting)
+        except Exception as error:
             line["traceback"] = traceback.format_exc()
             if "status" not in line:
-                await refusal(500, "The server failed. Its log has the cause.")(scope, receive, noting)
+                await refusal(*((409, OUT_OF_MEMORY) if is_out_of_memory(error) else (500, _FAILED)))(
+                    scope, receive, noting
+                )
         self._settings.log(line | {"request_seconds": round(time.perf_counter() - started, 4)})
 
     def _refusal(self, scope: Scope) -> Response | None:

@@ -13,7 +13,7 @@ from engine_builder.core.errors import BuildError
 from engine_builder.core.events import Reporter
 from engine_builder.networks.network import corner
 from engine_builder.plans.plan import Plan, WeightInput
-from engine_builder.target.bindings import import_builder, make_logger
+from engine_builder.target.bindings import import_builder, logger_of
 
 
 class TimingCache(Protocol):
@@ -56,7 +56,8 @@ def _compile(job: Compilation, out: Path, report: Reporter, timings: TimingCache
         print(line, flush=True)
         activations.extend(map(int, re.findall(r"Total Activation Memory: (\d+)", line)))
 
-    logger = make_logger(trt, on_line)
+    logger = logger_of(trt)
+    logger.on_line = on_line
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)

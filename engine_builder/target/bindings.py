@@ -1,7 +1,10 @@
 """TensorRT's Python module: importing the right one, its logger, and plugin libraries."""
 
+import contextlib
 import ctypes
+import functools
 import importlib
+import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -14,22 +17,43 @@ _loaded: dict[str, Any] = {}
 """By digest. TensorRT refuses to register a plugin twice, and a library must stay loaded while any engine uses it."""
 
 
-def make_logger(trt: Any, on_line: Callable[[str], None] | None = None) -> Any:
-    """``logger.reason()`` gives the errors since it was last asked. ``on_line`` sees everything above VERBOSE."""
-    errors: deque[str] = deque(maxlen=8)  # appends and pops are atomic, and TensorRT logs from its own threads
+@functools.cache
+def logger_of(trt: Any) -> Any:
+    """The module's one logger, which is never freed: TensorRT keeps using the first that it was given.
+
+    It keeps errors, since most calls report failure with only ``False`` or ``None``, and some not at all.
+    """
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
+            self.errors: deque[tuple[int, str]] = deque(maxlen=32)
+            self.on_line: Callable[[str], None] | None = None
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
-                errors.append(message)
-            if on_line and int(severity) <= int(trt.ILogger.INFO):
-                on_line(message)
+                self.errors.append((threading.get_ident(), message[:1000]))
+            if self.on_line and int(severity) <= int(trt.ILogger.INFO):
+                self.on_line(message)
+
+        def take(self) -> str:
+            """The errors of this thread and of TensorRT's own. Another caller's are left for it."""
+            others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+            ours = [error for error in list(self.errors) if error[0] not in others]
+            for error in ours:
+                with contextlib.suppress(ValueError):
+                    self.errors.remove(error)
+            return "\n".join(message for _, message in ours[-8:])
 
         def reason(self) -> str:
-            return "\n".join(errors.popleft()[:1000] for _ in range(len(errors))) or "TensorRT gave no reason."
+            return self.take() or "TensorRT gave no reason."
+
+        def check(self, part: str, result: Any, action: str) -> Any:
+            """An error that was logged is a failure too, whatever the call returned."""
+            logged = self.take() if self.errors else ""
+            if logged or result is None or result is False:
+                raise Error(f"{part}: TensorRT failed to {action}. {logged or self.reason()}")
+            return result
 
     return Logger()
 

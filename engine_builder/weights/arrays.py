@@ -1,5 +1,6 @@
 """Weights as numpy arrays, copied only where the type or layout must change or a LoRA is merged."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from engine_builder.core.errors import InputError
 from engine_builder.networks.network import DTYPE_NAMES
-from engine_builder.weights.named import Delta, Source, Weight, Weights, check_unchanged
+from engine_builder.weights.named import Delta, Source, Weight, Weights, check_unchanged, sources_of
 
 Array = NDArray[Any]
 _INTEGERS = {"I64": "int64", "I32": "int32"}
@@ -57,7 +58,9 @@ class Reader:
         try:
             with np.errstate(over="raise"):
                 return np.require(
-                    self._view(weight), numpy_type(DTYPE_NAMES[precision]), ["C", "A", "W"] if writable else ["C", "A"]
+                    self._values(weight),
+                    numpy_type(DTYPE_NAMES[precision]),
+                    ["C", "A", "W"] if writable else ["C", "A"],
                 )
         except FloatingPointError as error:
             raise InputError(
@@ -66,6 +69,17 @@ class Reader:
         except (OSError, TypeError, ValueError) as error:
             check_unchanged({name: weight})
             raise InputError(f"Cannot read {name} from {weight.source}: {error}") from error
+
+    def _values(self, weight: Weight) -> Array:
+        values = self._view(weight)
+        if weight.scale:
+            scale = self._view(weight.scale).astype(np.float32)
+            values = values.astype(np.float32) * scale.reshape(-1, *[1] * (values.ndim - 1))
+        if weight.base:
+            values = values.astype(np.float32) + self._values(weight.base).astype(np.float32)
+        if weight.unread and not is_finite(values):
+            values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+        return values
 
     def _view(self, weight: Weight) -> Array:
         stored = weight.stored
@@ -99,3 +113,28 @@ def hash_weights(weights: Weights, precision: str, check_cancel: Callable[[], No
         lines = "".join(pool.map(line, sorted(weights)))
     check_unchanged(weights)
     return hashlib.sha256(lines.encode()).hexdigest()
+
+
+def is_finite(array: Array) -> bool:
+    if array.dtype == np.float16:  # by its bits, since numpy is many times slower on fp16 itself
+        return bool((array.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return bool(np.isfinite(array).all())
+
+
+def nan_in(weights: Weights, read: Callable[[str, Weight], Array]) -> str | None:
+    """A sentence that names the first weight to hold NaN or infinity, if any does."""
+    for name, weight in weights.items():
+        if not is_finite(read(name, weight)):
+            sources = " or ".join(map(str, sources_of({name: weight})))
+            return f"The tensor {name} in {sources} holds NaN or infinity, so that file is damaged."
+    return None
+
+
+def cause_of_nan(weights: Weights, precision: str) -> str:
+    """For a part that has returned NaN. More range is advised only where it can help."""
+    with contextlib.suppress(InputError):  # the files may be gone by now
+        if damage := nan_in(weights, Reader(precision)):
+            return damage
+    if precision == "fp16":
+        return "Build with --precision bf16 or fp32, which have more range."
+    return "Its weights or inputs are damaged."

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import FileState, Remember
@@ -23,6 +25,10 @@ _DTYPES = {
 }
 FLOAT_BYTES = dict(_DTYPES.values())
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
+
+
+_QUANTIZER_NOTES = ("scaled_fp8", ".scale_input", ".input_scale", ".comfy_quant")
+"""How to compute in FP8. They do not matter once the weights are multiplied out."""
 
 
 class Source(Protocol):
@@ -80,13 +86,20 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Weight(msgspec.Struct, frozen=True):
+    """Its value is ``stored * scale + base``, plus its deltas."""
+
     source: Source
     stored: Stored
     deltas: "tuple[Delta, ...]" = ()
+    scale: "Weight | None" = None
+    base: "Weight | None" = None
+    unread: bool = False
+    """Whether no image depends on it. Then NaN in it, which some published files have, is read as zero."""
 
     def tensors(self) -> "list[Weight]":
         """Every stored tensor that its value depends on."""
-        return [self, *(factor for delta in self.deltas for factor in (delta.down, delta.up, delta.alpha) if factor)]
+        factors = [factor for delta in self.deltas for factor in (delta.down, delta.up, delta.alpha)]
+        return [self, *(tensor for other in (*factors, self.scale, self.base) if other for tensor in other.tensors())]
 
 
 class Delta(msgspec.Struct, frozen=True):
@@ -102,7 +115,7 @@ Weights = dict[str, Weight]
 
 
 def select(available: Mapping[str, Weight], network: Network, where: object) -> Weights:
-    """The weights that the network needs. Any others are ignored."""
+    """The weights that the network needs, in its order."""
     shapes = network.weights()
     if missing := [name for name in shapes if name not in available]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -126,6 +139,16 @@ def under(weights: Mapping[str, Weight], *prefixes: str) -> Weights:
         if found := {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}:
             return found
     return {}
+
+
+def left_over(stored: Weights, used: Iterable[Weight], harmless: re.Pattern[str]) -> list[str]:
+    """The names of tensors that no weight reads, and that are not known to be harmless."""
+    read = {(weight.source, weight.stored.offset) for weight in used}
+    return [
+        name
+        for name, weight in stored.items()
+        if ((weight.source, weight.stored.offset) not in read or 0 in weight.stored.shape) and not harmless.search(name)
+    ]
 
 
 def sources_of(weights: Weights) -> list[Source]:
@@ -168,7 +191,7 @@ def read_index(path: Path, remember: Remember) -> Index:
     from engine_builder.weights.pickles import index_pickle
 
     views = remember("index", [file.state], dict[str, Any], lambda: index_pickle(path))
-    return Index({name: Weight(file, msgspec.convert(view, Stored)) for name, view in views.items()}, {})
+    return Index(_with_scales({name: Weight(file, msgspec.convert(view, Stored)) for name, view in views.items()}), {})
 
 
 def _safetensors(file: WeightsFile, header: bytes, data_start: int) -> Index:
@@ -190,7 +213,23 @@ def _safetensors(file: WeightsFile, header: bytes, data_start: int) -> Index:
         raise InputError(f"{file.path} has a damaged header ({error}). Download or copy it again.") from error
     if end > file.state.size:
         raise InputError(f"{file.path} is cut off: it has {file.state.size} of {end} bytes. Download or copy it again.")
-    return Index(tensors, metadata)
+    return Index(_with_scales(tensors), metadata)
+
+
+def _with_scales(tensors: Weights) -> Weights:
+    """Scaled FP8 files keep a factor beside each weight: one for all of it, or one for each row."""
+    for name in [name for name in tensors if name.endswith(("scale_weight", "weight_scale", "weight_scale_inv"))]:
+        owner = re.sub(r"scale_weight$|weight_scale(_inv)?$", "weight", name)
+        if owner in tensors:
+            scale = tensors.pop(name)
+            rows = tensors[owner].stored.shape[:1]
+            if math.prod(scale.stored.shape) != 1 and (scale.stored.shape[:1], math.prod(scale.stored.shape[1:])) != (
+                rows,
+                1,
+            ):
+                raise InputError(f"{scale.source}: {owner} is quantized in blocks, which is not supported.")
+            tensors[owner] = replace(tensors[owner], scale=scale)
+    return {name: weight for name, weight in tensors.items() if not name.endswith(_QUANTIZER_NOTES)}
 
 
 def _what_is(start: bytes) -> str:

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import tensorrt_rtx
 import torch
 from msgspec.structs import replace
 
@@ -22,6 +23,7 @@ from engine_builder.runtime import device, tensorrt_runner
 from engine_builder.runtime.activations import Activations
 from engine_builder.runtime.part import Part
 from engine_builder.runtime.reference import example_inputs
+from engine_builder.target.bindings import logger_of
 from tests.benchmarks.measure import Table
 from tests.support.models import write_folder
 
@@ -49,7 +51,9 @@ def python_time(engine, spec):
     context.get_tensor_shape = lambda name: engine.outputs[0].shape(AXES)
     with (
         mock.patch.multiple(device, cuda=cuda, torch_device=lambda index: torch.device("cpu")),
-        mock.patch.multiple(tensorrt_runner, import_builder=lambda target: trt, make_logger=Idle()),
+        mock.patch.multiple(
+            tensorrt_runner, import_builder=lambda target: trt, logger_of=lambda trt: logger_of(tensorrt_rtx)
+        ),
     ):
         gpu = device.Device(0)
         runner = tensorrt_runner.TensorRtRunner(engine, gpu, Activations(gpu), None)

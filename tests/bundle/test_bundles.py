@@ -8,13 +8,14 @@ import pytest
 from PIL import Image
 
 import engine_builder as eb
+from engine_builder.bundle.index import checksum_of
 from engine_builder.cache.store import Store
 from tests.doubles.machine import TURING
 from tests.generation.test_generate import make
 from tests.support.command import files_under, run, run_json, statuses
 from tests.support.confine import ALONE, as_user, assert_readable_by_all, needs_mounts, needs_users
 from tests.support.entries import flip
-from tests.support.models import edit_json, lora_pairs, write_controlnet, write_kohya
+from tests.support.models import edit_json, lora_pairs, write_controlnet, write_json, write_kohya
 from tests.support.stock import LEAST_PSNR, arguments, picture, psnr, stock_pipeline
 
 ORDER = ["--prompt", "a red barn", "--negative-prompt", "fog", "--steps", 4, "--seed", 1, "--size", "104x72"]
@@ -51,13 +52,15 @@ def test_a_baked_bundle_needs_no_weights_on_a_gpu_and_names_a_wrong_one(machine,
     assert not list(folder.rglob("*.safetensors"))
     with eb.open_bundle(folder).load() as loaded, engines.load() as cached:
         assert make(loaded) == make(cached)
-    with pytest.raises(eb.InputError, match="bundle without --no-weights"):
+    with pytest.raises(eb.InputError, match="Bundle without --no-weights"):
         eb.open_bundle(folder).load("onnx")
     machine.set(gpus=[TURING])
     with pytest.raises(eb.UnsupportedSystemError, match=r"GPUs sm80,.*, here Tesla T4"):
         eb.open_bundle(folder).load()
     index = folder / "model_index.json"
-    index.write_text(index.read_text().replace(engines["unet"].target.version, "1.6.1.1"))
+    older = json.loads(index.read_text().replace(engines["unet"].target.version, "1.6.1.1"))
+    older["_trt_build"]["checksum"] = checksum_of(older)
+    index.write_text(json.dumps(older))
     with pytest.raises(eb.UnsupportedSystemError, match=r"version 1\.6\.1\.1, here"):
         eb.open_bundle(folder).load()
 
@@ -141,3 +144,50 @@ def test_the_conditions_of_a_docker_image(built, shared, model, bundle, tmp_path
     assert list(statuses(hit).values()) == ["cached"] * 4
     program = "import sys, engine_builder as eb; print(*eb.open_bundle(sys.argv[1]).load('onnx').pipeline().components)"
     assert "unet" in run(mounted / "bundle", command=[sys.executable, "-c", program], prefix=prefix, env=env).stdout
+
+
+def test_no_flipped_bit_in_the_index_goes_unnoticed(bundle):
+    index = bundle / "model_index.json"
+    whole = index.read_bytes()
+    for place in {*range(0, len(whole), 53), *(whole.index(word) + 1 for word in (b"checksum", b"_trt_build"))}:
+        index.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(eb.Error, match="damaged"):
+            eb.open_bundle(bundle)
+
+
+def test_an_index_with_no_checksum_is_checked_against_its_configs(bundle):
+    index = json.loads((bundle / "model_index.json").read_text())
+    for name in ("checksum", "model", "lora_digests"):
+        del index["_trt_build"][name]
+    text = json.dumps(index)
+    for old, new in [("out_sample", "out_samplf"), ('"height/8"', '"height/9"'), ('"tokens": [', '"tokenr": [')]:
+        (bundle / "model_index.json").write_text(text.replace(old, new, 1))
+        with pytest.raises(eb.DamagedEngineError):
+            eb.open_bundle(bundle)
+    (bundle / "model_index.json").write_text(text)
+    assert list(eb.open_bundle(bundle)) == list(index["_trt_build"]["parts"])
+
+
+def test_a_lora_that_is_merged_in_is_recorded(built, model, tmp_path):
+    lora = write_kohya(tmp_path / "film.safetensors", lora_pairs())
+    folder = eb.write_bundle(built(swappable=True, loras=[(lora, 0.5)]), tmp_path / "bundle")
+    assert json.loads((folder / "model_index.json").read_text())["_trt_build"]["model"]["loras"] == [[lora.name, 0.5]]
+    with pytest.warns(UserWarning, match="now counts twice"):
+        eb.open_bundle(folder, loras=[lora.rename(tmp_path / "renamed.safetensors")]).load("onnx").close()
+    with pytest.warns(UserWarning, match="with them its --lora film"):
+        eb.open_bundle(folder, model).load("onnx").close()
+
+
+def test_an_empty_folder_is_filled_where_it_is_and_a_killed_draft_is_cleared(built, tmp_path, monkeypatch):
+    for name in ("here", "linked"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "linked")
+    for home, name in [(tmp_path / "here", "here"), (tmp_path, "new")]:
+        write_json(home / f".{name}.{'0' * 16}.partial/new/model_index.json", {})
+    (tmp_path / f"here/.here.{'0' * 16}.partial/moved unet.plan").touch()
+    (tmp_path / "here/unet.plan").write_text("half")
+    monkeypatch.chdir(tmp_path / "here")
+    for out in (".", tmp_path / "link", tmp_path / "new"):
+        eb.write_bundle(built(), out)
+        assert eb.open_bundle(out) and "unet.plan" in os.listdir(out)
+    assert (tmp_path / "link").is_symlink() and not list(tmp_path.rglob("*.partial"))

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 import engine_builder as eb
-from engine_builder.checkpoints.folder import read_architecture
 from engine_builder.core.files import forget
 from engine_builder.families.registry import FAMILIES
 from engine_builder.families.stable_diffusion.key_names import denoiser_name, open_clip_name, vae_name
@@ -129,6 +128,7 @@ def test_diffusers_converts_our_controlnet_names_back():
     assert converters.convert_controlnet_checkpoint(stored, module.config) == {name: name for name in network.weights()}
 
 
+@pytest.mark.filterwarnings("ignore:.*does not say what it predicts")
 @pytest.mark.parametrize("channels", [4, 9])
 @pytest.mark.parametrize("alias", PREFIXES)
 def test_the_family_is_recognized_from_the_tensors(tmp_path, alias, channels):
@@ -144,36 +144,21 @@ def test_the_family_is_recognized_from_the_tensors(tmp_path, alias, channels):
 @pytest.mark.parametrize(
     ("extra", "metadata", "option", "expected"),
     [
-        ({"v_pred": [0]}, {}, "epsilon", "v_prediction"),
+        ({"v_pred": [0]}, {}, None, "v_prediction"),
+        ({"v_pred": [0]}, {}, "epsilon", "epsilon"),
+        ({}, {"modelspec.prediction_type": "epsilon"}, "v_prediction", "v_prediction"),
+        ({}, {"modelspec.predict_key": "v"}, None, "v_prediction"),
         ({}, {"modelspec.prediction_type": "v"}, None, "v_prediction"),
         ({}, {}, "v_prediction", "v_prediction"),
     ],
 )
-def test_the_file_speaks_first_on_prediction_type(tmp_path, extra, metadata, option, expected):
+def test_the_option_and_then_the_file_say_what_is_predicted(tmp_path, extra, metadata, option, expected):
     path = write_sparse(tmp_path / "a.safetensors", full_shapes("sd15") | extra, metadata)
     assert opened(path, prediction_type=option).settings.scheduler["prediction_type"] == expected
 
 
-@pytest.fixture
-def small_single_file(make_model, monkeypatch):
-    """Single files are recognized by their family's published sizes, so the family is shrunk to a small model's."""
-
-    def make(alias, kind):
-        folder = make_model(kind)
-        networks = read_architecture(folder, kind).networks
-        for other in list(FAMILIES):
-            if other != alias:
-                monkeypatch.delitem(FAMILIES, other)
-        monkeypatch.setitem(FAMILIES, alias, replace(FAMILIES[alias], networks=networks))
-        weights = {name: load_file(weights_path(folder, name)) for name in CONFIGS[kind]}
-        return folder, to_single_file(
-            alias, networks, lambda part, name, shape: weights["vae" if "vae" in part else part][name]
-        )
-
-    return make
-
-
 @pytest.mark.parametrize(("alias", "kind"), [("sd15", "tiny"), ("sd21", "tiny2"), ("sdxl", "tinyxl")])
+@pytest.mark.filterwarnings("ignore:.*does not say what it predicts")
 def test_a_single_file_has_its_folders_keys(small_single_file, tmp_path, monkeypatch, alias, kind):
     folder, stored = small_single_file(alias, kind)
     save_file(stored, tmp_path / "pruned.safetensors")

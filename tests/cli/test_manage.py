@@ -76,3 +76,20 @@ def test_ls_works_when_tensorrt_does_not(spec, machine):
     eb.ensure(spec)
     machine.set(fault="import")
     assert len(run_json("ls")["entries"]) == 4
+
+
+def test_rm_spares_what_another_model_shares(built, shared, model, make_model, tmp_path):
+    other = make_model(seed=1)
+    built(), built(swappable=True), built(other, parts="text_encoder")
+
+    def use(source, **options):
+        spec = eb.Spec(source, gpu="sm89", remote=shared / "cache", allow_unsigned=True, **options)
+        return {engine.key for engine in eb.ensure(spec, build=False).values()}
+
+    first = use(model) | use(model, swappable=True)
+    second = use(os.path.relpath(other), parts="text_encoder,vae_decoder") | use(other, swappable=True)
+    before = files_under(Store().root)
+    assert set(run_json("rm", model, "--dry-run")["removed"]) == first - second and files_under(Store().root) == before
+    result = run_json("rm", model)
+    assert (set(result["removed"]), set(result["shared"])) == (first - second, first & second)
+    assert set(run_json("rm", other)["removed"]) == second and not files_under(Store().users)

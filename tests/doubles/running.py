@@ -8,6 +8,7 @@ import ctypes
 import hashlib
 import math
 import pickle
+import sys
 import threading
 import weakref
 from pathlib import Path
@@ -25,6 +26,7 @@ from tests.doubles.machine import note, state
 BYTES_PER_ELEMENT = 64
 """Of activation memory, for each element of the first input."""
 live = weakref.WeakSet()
+first_loggers = weakref.WeakKeyDictionary()
 
 
 def view(address, shape, dtype):
@@ -36,6 +38,8 @@ def view(address, shape, dtype):
 class Runtime:
     def __init__(self, flavor, logger):
         self.flavor, self.logger = flavor, logger
+        first = first_loggers.setdefault(sys.modules[flavor], weakref.ref(logger))
+        assert first() is not None, "TensorRT goes on using its first logger, and that has been freed"
 
     def deserialize_cuda_engine(self, data):
         assert torch_cuda.current_device() is not None, "no device is current"
@@ -64,6 +68,7 @@ class RuntimeConfig:
     def __init__(self, flavor):
         self.flavor, self.strategy, self.cache = flavor, real.ExecutionContextAllocationStrategy.STATIC, None
         self.cuda_graph_strategy = real.CudaGraphStrategy.DISABLED
+        self.dynamic_shapes_kernel_specialization_strategy = real.DynamicShapesKernelSpecializationStrategy.LAZY
 
     def set_execution_context_allocation_strategy(self, strategy):
         self.strategy = strategy
@@ -98,6 +103,8 @@ class Engine:
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         self.session = onnxruntime.InferenceSession(widen_bf16(model).SerializeToString(), options)
+        self.profiles = len(record["tensors"][next(iter(self.inputs))]["ranges"])
+        self.contexts, self.has_run = 0, False
         live.add(self)
 
     @staticmethod
@@ -115,6 +122,11 @@ class Engine:
 
     def create_execution_context(self, config):
         assert config._inner.strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self.flavor == "tensorrt_rtx":  # it compiles kernels here, for up to some 15 s
+            self.contexts += 1
+            assert self.contexts <= self.profiles, "TensorRT-RTX needs one context for each profile, and no more"
+            assert not self.has_run, "a context that is made after loading stalls a request"
+            note("context", config._inner.dynamic_shapes_kernel_specialization_strategy.name)
         return Strict(self.flavor, "IExecutionContext", Context(self, config._inner))
 
 
@@ -140,9 +152,7 @@ class Context:
         return False
 
     def set_optimization_profile_async(self, index, stream):
-        assert not self.addresses and 0 <= index < len(
-            self.plan.record["tensors"][next(iter(self.plan.inputs))]["ranges"]
-        )
+        assert not self.addresses and 0 <= index < self.plan.profiles
         note("profile", index)
         self.profile = index
         return True
@@ -183,6 +193,8 @@ class Context:
         assert address % 256 == 0 and size >= self.update_device_memory_size_for_shapes() > 0, (
             "misaligned or too little memory"
         )
+        assert not torch_cuda.stranded, "an outgrown block is still in torch's cache, where TensorRT cannot have it"
+        torch_cuda.activation_blocks.add(address)
         self.memory = (address, size)
 
     def state(self):
@@ -214,12 +226,21 @@ class Context:
         results = self.plan.session.run(list(self.plan.outputs), {name: self.read(name) for name in self.plan.inputs})
         for (name, (dtype, _)), result in zip(self.plan.outputs.items(), results, strict=True):
             assert result.shape == self.get_tensor_shape(name), f"{name} is not of the shape that the graph declares"
-            self.memory_of(name, result.shape, dtype)[...] = np.nan if state()["fault"] == "nan" else result
+            self.memory_of(name, result.shape, dtype)[...] = self.spoiled(result)
+        if state()["fault"] == "logged error":
+            self.refuse("Cuda Runtime (an illegal memory access was encountered)")
+        self.plan.has_run = True
         if self.config.cache and not self.warm:
             self.config.cache.kernels += b"+"
         torch_cuda.counts[self.config.cuda_graph_strategy.name] += 1
         self.warm = True
         self.busy.release()
+
+    @staticmethod
+    def spoiled(result):
+        noise = np.random.default_rng(torch_cuda.counts.total()).normal
+        spoil = {"nan": lambda: np.nan, "zeros": lambda: 0, "unsteady": lambda: noise(size=result.shape)}
+        return spoil.get(state()["fault"], lambda: result)()
 
     def memory_of(self, name, shape, dtype):
         assert torch_cuda.owns(self.addresses[name], math.prod(shape) * dtype.itemsize), f"{name} is freed or too small"

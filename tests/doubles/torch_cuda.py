@@ -15,6 +15,8 @@ from tests.doubles.machine import state
 counts = collections.Counter()
 _streams, _blocks, _local, _handles = {}, {}, threading.local(), itertools.count(1)
 _latest = [None]
+activation_blocks, stranded = set(), []
+"""Addresses that a context was given to work in, and those of them that are freed but still in torch's cache."""
 
 
 class Stream:
@@ -111,7 +113,14 @@ def current_device():
 
 
 def empty_cache():
-    pass
+    stranded.clear()
+
+
+def _freed(address):
+    _blocks.pop(address, None)
+    if address in activation_blocks:
+        activation_blocks.remove(address)
+        stranded.append(address)
 
 
 def allocated():
@@ -137,7 +146,7 @@ def install(module, assign):
         tensor = allocate(self, shape, dtype)
         tensor.view(torch.uint8).fill_(255)  # NaN, until it is written
         address = tensor.data_ptr()
-        _blocks[address] = (tensor.nbytes, weakref.finalize(tensor.untyped_storage(), _blocks.pop, address, None))
+        _blocks[address] = (tensor.nbytes, weakref.finalize(tensor.untyped_storage(), _freed, address))
         return tensor
 
     def drained(self):
@@ -146,6 +155,8 @@ def install(module, assign):
 
     _latest[0] = None
     counts.clear()
+    activation_blocks.clear()
+    stranded.clear()
     assign(module, "cuda", sys.modules[__name__])
     assign(module, "torch_device", lambda index: torch.device("cpu"))
     assign(module.Device, "allocate", tracked)

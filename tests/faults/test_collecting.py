@@ -90,13 +90,15 @@ def test_collectors_side_by_side():
 def test_gc_racing_a_load(store, spec):
     import torch
 
-    engines = eb.ensure(spec)
+    engines, found = eb.ensure(spec), eb.find(spec)
     with engines.load("onnx") as loaded:
         run("rm", engines["vae_encoder"].key)
         assert not engines["vae_encoder"].path.exists()
         assert loaded["vae_encoder"](image=torch.zeros(1, 3, 256, 256)).isfinite().all()
-    with pytest.raises(eb.DamagedEngineError, match="Build it again"):
-        engines.load("onnx")
+    with pytest.raises(eb.DamagedEngineError, match=r"removed since it was found\. Build it again"):
+        found.load("onnx")
+    engines.load("onnx").close()
+    assert engines["vae_encoder"].status == "built"
     assert_recovers(store, spec)
 
 

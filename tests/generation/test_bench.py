@@ -48,5 +48,6 @@ def test_on_the_double_it_uses_cuda_events_and_reports_memory(machine, seed_grap
     seed_graphs(shared / "cache-double")
     options = ["--min", 64, "--opt", 64, "--max", 128, "--batch", 2, "--cache-dir", shared / "cache-double"]
     records = run_json("bench", model, *QUICK, *options, "--compare", "eager", cwd=tmp_path)["records"]
+    assert {name for (name,) in machine.calls("context")} == {"EAGER"}
     assert {record["hardware"] for record in records} == {"NVIDIA GeForce RTX 4090"}
     assert next(record["value"] for record in records if record["metric"] == "peak_gpu_memory") > 0

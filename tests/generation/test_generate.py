@@ -40,7 +40,12 @@ def test_each_task_matches_stock(built, model):
     with built().load("onnx") as loaded:
         for task, start in starts.items():
             expected = stock_pipeline(model, task)(**arguments(task, clip_skip=1)).images[0]
-            assert psnr(make(loaded, clip_skip=1, **start)[0], expected) >= LEAST_PSNR
+            image = make(loaded, clip_skip=1, **start)[0]
+            if task == "inpaint":
+                kept = np.asarray(mask()) == 0
+                assert np.array_equal(np.asarray(image)[kept], np.asarray(picture())[kept])
+                expected[kept] = np.asarray(picture())[kept] / 255
+            assert psnr(image, expected) >= LEAST_PSNR
 
 
 def test_any_image_of_a_batch_can_be_made_alone(built):
@@ -136,3 +141,19 @@ def test_verify_prints_each_parts_error(built, model, shared):
     results = run_json("verify", model, "--numerics", *options)["comparisons"]
     assert {result["part"] for result in results} == {"text_encoder", "unet"}
     assert all(0 < result["relative_error"] < 5e-3 for result in results)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"prompts": ["a cat <lora:film:0.8>"]}, "'<lora:film:0.8>' in a prompt is read as plain text. Give a LoRA"),
+        ({"negative_prompt": "a (cat:1.2)"}, "'(cat:1.2)' in a prompt"),
+        ({"guidance": 1}, "--negative-prompt does nothing"),
+        ({"prompts": ["a " * 5000]}, "No engine reads more than 1200, so shorten it"),
+    ],
+)
+def test_what_will_not_do_what_it_seems_to_is_warned_of(built, changes, message):
+    events = []
+    with built().load("onnx") as loaded:
+        make(loaded, events, prompts=["a barn (red), at 5:30"], steps=1), make(loaded, events, steps=1, **changes)
+    assert [message in event.message for event in events if event.kind == "warning"] == [True]

@@ -133,13 +133,20 @@ def test_residuals_for_a_plain_unet_are_an_error(built):
 
 
 @pytest.mark.parametrize(
-    ("name", "part", "key"), [("unet", "unet", "conv_out.bias"), ("vae", "vae_decoder", "decoder.conv_out.bias")]
+    ("name", "part", "key", "factor", "advice"),
+    [
+        ("unet", "unet", "conv_out.bias", torch.nan, "The tensor conv_out.bias in .* holds NaN"),
+        ("vae", "vae_decoder", "decoder.conv_out.weight", torch.nan, "The tensor decoder.conv_out.weight in"),
+        ("vae", "vae_decoder", "decoder.conv_out.weight", 2e5, "--precision bf16"),
+    ],
 )
-def test_nan_names_the_part_and_a_safer_precision(built, model_copy, name, part, key):
-    edit_weights(model_copy, name, lambda weights: weights | {key: weights[key] * torch.nan})
+def test_nan_names_the_part_and_its_cause(built, model_copy, name, part, key, factor, advice):
+    edit_weights(
+        model_copy, name, lambda weights: weights | {key: (weights[key].float() * factor).clamp(-6e4, 6e4).half()}
+    )
     with (
         built(model_copy, swappable=True).load("onnx") as loaded,
-        pytest.raises(eb.NumericsError, match=f"^{part} returned NaN.*--precision bf16"),
+        pytest.raises(eb.NumericsError, match=f"^{part} returned NaN.*{advice}"),
     ):
         loaded.pipeline()(**arguments())
 

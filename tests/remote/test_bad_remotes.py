@@ -1,10 +1,11 @@
 """Whatever a remote does wrong is a warning and a miss, and nothing of it enters the cache."""
 
 import dataclasses
+import functools
 import json
 import os
 import threading
-from http.server import BaseHTTPRequestHandler
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import msgspec
@@ -122,3 +123,17 @@ def test_a_file_that_is_gone_is_mended_by_pushing_again(pushed, entry, shared, k
     assert_refused(pushed, "plan file is missing")
     eb.push(pushed, shared / "cache", sign_key=key)
     assert eb.ensure(pushed, build=False)
+
+
+def test_a_denial_hides_the_query_and_spares_the_other_parts(built, shared, model):
+    denied, asked = built()["text_encoder"].key, []
+
+    class Denying(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            return self.send_error(403) if denied in self.path else super().do_GET()
+
+    with serving(functools.partial(Denying, directory=shared)) as url:
+        args = ["--parts", "text_encoder,vae_encoder", "--min", 8, "--batch", 2, "--gpu", "sm89", "--allow-unsigned"]
+        said = run("pull", model, *args, "--remote", f"{url}/cache/?sig=secret", status=3).stderr
+    assert "secret" not in said and "vae_encoder: pull done" in said and not [path for path in asked if "//" in path]

@@ -26,10 +26,11 @@ def test_misuse_fails(gpu, message):
         for _ in range(2):
             loaded["unet"](**inputs(loaded))
         (binding,) = loaded["unet"]._runner._bindings.values()
-        assert not binding._context.set_tensor_address("sample", 128)
-        assert not binding._context.set_input_shape("sample", (9, 4, 8, 8))
+        assert not binding._context.inner.set_tensor_address("sample", 128)
+        assert not binding._context.inner.set_input_shape("sample", (9, 4, 8, 8))
+        assert loaded["unet"]._runner._logger.take()
         with pytest.raises(AssertionError, match=message):
-            MISUSE[message](binding._context, binding)
+            MISUSE[message](binding._context.inner, binding)
             loaded["unet"](**inputs(loaded))
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from diffusers import ControlNetModel, EulerAncestralDiscreteScheduler
 from PIL import Image
 
@@ -55,7 +54,7 @@ def test_the_sdxl_vae_is_fp16_only_if_it_says_it_can_be(built, make_model, model
 def test_controlnets_match_stock(built, make_model, tmp_path, kind, swappable):
     model, folders = make_model(kind), [write_controlnet(tmp_path / f"net{seed}", kind, seed) for seed in (0, 1)]
     nets, hints = (
-        [ControlNetModel.from_pretrained(folder, dtype=torch.float32) for folder in folders],
+        [ControlNetModel.from_pretrained(folder).float() for folder in folders],
         [picture("edges"), picture("depth")],
     )
     with built(model, controlnets=folders[:1], swappable=swappable).load("onnx") as loaded:

@@ -168,7 +168,7 @@ def test_running_out_of_gpu_memory_is_not_damage(gpu, machine):
 
 
 def test_a_new_plan_must_give_finite_output_to_be_published(machine, store, model):
-    spec, before = eb.Spec(model, parts="vae_encoder", min_size=64), files_under(store.entries)
+    spec, before = eb.Spec(model, parts="vae_encoder", min_size=64, opt_size=64), files_under(store.entries)
     machine.set(fault="nan")
     with pytest.raises(eb.BuildError, match=r"vae_encoder.*NaN.*--precision"):
         eb.ensure(spec)
@@ -177,3 +177,55 @@ def test_a_new_plan_must_give_finite_output_to_be_published(machine, store, mode
     events = []
     eb.ensure(spec, on_event=events.append)
     assert ["not tried on the GPU" in event.message for event in events if event.kind == "warning"] == [True]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("zeros", "one value everywhere"), ("unsteady", "other results each time")]
+)
+def test_a_new_plan_must_give_varied_and_repeatable_output(machine, store, model, fault, message):
+    machine.set(fault=fault)
+    with pytest.raises(eb.BuildError, match=message):
+        eb.ensure(eb.Spec(model, parts="vae_encoder", min_size=64, opt_size=64))
+    assert machine.calls("context") == [["EAGER"]]
+
+
+@on_the_double
+def test_an_error_that_is_only_logged_is_raised(gpu, machine):
+    with gpu.build(parts="unet").load() as loaded:
+        machine.set(fault="logged error")
+        with pytest.raises(eb.Error, match=r"unet: TensorRT failed to run.*illegal memory access"):
+            loaded["unet"](**inputs(loaded))
+        machine.set(fault=None)
+        assert loaded["unet"](**inputs(loaded)).isfinite().all()
+
+
+def test_closing_the_first_runtime_leaves_tensorrt_its_logger(gpu):
+    engines = gpu.build(parts="unet")
+    for _ in range(2):
+        with engines.load() as loaded:
+            assert loaded["unet"](**inputs(loaded)).isfinite().all()
+        del loaded
+        gc.collect()
+
+
+@pytest.mark.parametrize("gpu", ["double-rtx"], indirect=True)
+def test_rtx_compiles_at_load_and_keeps_each_shapes_kernels_at_once(gpu, machine):
+    engines = gpu.build(parts="unet")
+    machine.set(driver="593.3")
+    seen = len(machine.calls("context"))
+    with engines.load(eager=True) as loaded:
+        assert machine.calls("context")[seen:] == [["EAGER"]]
+        first = loaded["unet"](**inputs(loaded))
+        engines.load().close()
+        assert machine.calls("kernels") == [[len(b"kernels+")]]
+        for index in range(KEPT_SHAPES + 1):
+            loaded["unet"](**inputs(loaded, side=72 + 8 * index))
+        assert torch.equal(loaded["unet"](**inputs(loaded)), first)
+
+
+def test_fp32_on_turing_is_refused_before_any_export(tmp_path):
+    with pytest.raises(
+        eb.UnsupportedSystemError, match=r"vae_decoder is built in fp32.*--backend tensorrt, or give --vae"
+    ):
+        eb.ensure(eb.Spec("sdxl", swappable=True, gpu="sm75", parts="vae_decoder"))
+    assert not (tmp_path / "cache").exists()

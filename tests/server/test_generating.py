@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import engine_builder as eb
-from tests.support.models import lora_pairs, write_kohya
+from tests.support.models import edit_json, lora_pairs, weights_path, write_kohya
 
 ORDER = {"model": "my model", "gpu": "sm89", "prompts": ["a cat"], "size": 64, "steps": 2}
 
@@ -61,3 +61,27 @@ def test_a_miss_is_built_through_the_queue_and_waiting_callers_are_bounded(serve
 def test_with_no_gpu_the_tensorrt_runtime_is_no_silent_fallback(serve):
     service = serve("--runtime", "tensorrt", env={"CUDA_VISIBLE_DEVICES": ""})
     assert "--runtime onnx" in service.refusal("/generate", 409, **ORDER)
+
+
+def test_a_model_that_is_replaced_under_its_name_is_drawn_anew(serve, built, shared, models, make_model):
+    other = make_model(seed=1)
+    eb.write_bundle(built(swappable=True), models / "bundle")
+    service = serve("--cache-dir", shared / "cache", "--no-build")
+    built()
+
+    def paint(**changes):
+        return pixels(service.post("/generate", **ORDER | {"seed": 0} | changes))
+
+    shutil.copytree(other, models / "other")
+    assert paint(model="bundle", gpu=[]) != paint(model="other", swappable=True)
+    shutil.rmtree(models / "bundle")
+    eb.write_bundle(built(other, swappable=True), models / "bundle")
+    assert paint(model="bundle", gpu=[]) == paint(model="other", swappable=True)
+
+    images = [paint(parts="unet")]
+    edit_json(models / "my model/scheduler/scheduler_config.json", prediction_type="v_prediction")
+    images.append(paint(parts="unet"))
+    shutil.copy(weights_path(other, "text_encoder"), models / "my model/text_encoder")
+    images.append(paint(parts="unet"))
+    shutil.copytree(models / "my model", models / "copy")
+    assert len({image for (image,) in images}) == 3 and images[-1] == paint(model="copy", parts="unet")

@@ -134,8 +134,30 @@ def test_schemathesis_finds_no_server_error(serve, built, shared):
                 order = {"prompts": ["a"], "size": 8, "steps": 1} if case.path == "/generate" else {}
                 case.body = order | dict(list(case.body.items())[-2:]) | {"model": "my model", "gpu": "sm89"}
                 case.body |= {"size": 8, "steps": 1} if order else {}
-            response = case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+            response = case.call_and_validate(checks=[schemathesis.checks.not_a_server_error], timeout=120)
             seen.add((case.path, response.status_code))
 
         attempt()
     assert seen >= {("/builds", 202), ("/builds", 400), ("/builds", 422), ("/generate", 200), ("/generate", 400)}
+
+
+def test_long_lists_long_names_and_slow_bodies_are_refused(serve):
+    service = serve()
+    with socket.create_connection(("127.0.0.1", int(service.url.rpartition(":")[2])), timeout=60) as slow:
+        slow.sendall(
+            b"POST /builds HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 99\r\n\r\n{"
+        )
+        for body in (
+            {"ranges": [None] * 150_000},
+            {"ranges": [[[None] * 1000]]},
+            dict.fromkeys(map(str, range(50_000))),
+        ):
+            assert "500 values at most" in service.refusal("/builds", 422, model="sd15", **body)
+        for body in (
+            {"loras": ["x.safetensors:" * 8000 + "\n"]},
+            {"parts": "unet," * 100_000},
+            {"revision": "a" * 9000},
+        ):
+            assert "8192 characters at most" in service.refusal("/builds", 400, model="sd15", **body)
+        assert "100 characters" in service.refusal("/generate", 400, model="sd15", prompts=["a"], scheduler="a" * 101)
+        assert slow.makefile("rb").read().startswith(b"HTTP/1.1 408")

@@ -1,10 +1,14 @@
 """Running the real command."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 import time
+import warnings
+from unittest import mock
 
 import psutil
 
@@ -55,3 +59,13 @@ def all_gone(processes):
 
 def files_under(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
+
+
+def run_here(*args):
+    """In this process, which has imported torch already. Returns the JSON, and raises the library's errors."""
+    from engine_builder.cli.main import commands
+
+    out = io.StringIO()
+    with contextlib.redirect_stdout(out), warnings.catch_warnings(), mock.patch("logging.disable"):
+        commands.main([*map(str, args), "--json"], standalone_mode=False)
+    return json.loads(out.getvalue())

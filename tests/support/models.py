@@ -112,6 +112,11 @@ def module_for(name, config):
     return (CLIPTextModelWithProjection if name == "text_encoder_2" else CLIPTextModel)(CLIPTextConfig(**config))
 
 
+def published(part, key):
+    """transformers 5 drops a prefix that the published files have."""
+    return f"text_model.{key.removeprefix('text_model.')}" if part == "text_encoder" else key
+
+
 def noise(shape, label):
     return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(label.encode())))
 
@@ -124,7 +129,7 @@ def random_weights(name, config, seed):
     for key, shape in shapes.items():
         values = noise(shape, f"{name} {key} {seed}")
         values = values * 0.8 / shape[1:].numel() ** 0.5 if len(shape) > 1 else values / 10 + key.endswith("weight")
-        weights[f"text_model.{key}" if name == "text_encoder" else key] = values.half()
+        weights[published(name, key)] = values.half()
     return weights
 
 
@@ -217,7 +222,7 @@ def lora_pairs(
                 outputs, *inputs = layer.weight.shape
                 down = noise((rank, *inputs), f"down {part} {name} {seed}") / layer.weight[0].numel() ** 0.5
                 up = noise((outputs, rank, *[1] * (len(inputs) - 1)), f"up {part} {name} {seed}") / 3
-                pairs[part, f"text_model.{name}" if part == "text_encoder" else name] = down.half(), up.half()
+                pairs[part, published(part, name)] = down.half(), up.half()
     return pairs
 
 

@@ -15,7 +15,7 @@ KINDS = {"text2img": "", "img2img": "Img2Img", "inpaint": "Inpaint"}
 def stock_pipeline(model, task="text2img", variant="", **components):
     is_xl = (model / "text_encoder_2").exists()
     name = f"StableDiffusion{'XL' * is_xl}{variant}{KINDS[task]}Pipeline"
-    pipe = getattr(diffusers, name).from_pretrained(model, dtype=torch.float32, **components)
+    pipe = getattr(diffusers, name).from_pretrained(model, **components).to(torch.float32)
     pipe.set_progress_bar_config(disable=True)
     if not hasattr(
         pipe.text_encoder, "text_model"

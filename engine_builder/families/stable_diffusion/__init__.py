@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine_builder.families.family import Settings
+from engine_builder.families.family import ASSUMED, Settings
 from engine_builder.families.stable_diffusion.definition import StableDiffusion
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.network import Range
@@ -14,7 +14,7 @@ def _settings(scheduler: str, latent_scale: float = 0.18215, **changes: Any) -> 
     """The noise schedule that every Stable Diffusion was trained with, as a diffusers config."""
     schedule = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "num_train_timesteps": 1000}
     sampling = {"steps_offset": 1, "skip_prk_steps": True, "set_alpha_to_one": False, "clip_sample": False}
-    config = {"_class_name": scheduler, "prediction_type": "epsilon", **schedule, **sampling, **changes}
+    config = {"_class_name": scheduler, "prediction_type": "epsilon", **schedule, **sampling, **changes, ASSUMED: True}
     return Settings(scheduler=config, latent_scale=latent_scale)
 
 

@@ -1,8 +1,10 @@
 """What the Stable Diffusion families have in common: their parts, and how to recognize them in any form."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,15 +12,18 @@ import msgspec
 from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
-from engine_builder.core.files import read_config, read_json
+from engine_builder.core.files import read_config, read_json, read_model_params
 from engine_builder.families.family import SCHEDULER, Checkpoint, Family, Settings
+from engine_builder.families.signs import kind_of
+from engine_builder.families.stable_diffusion import variants
+from engine_builder.families.stable_diffusion.folder_configs import configs_of
 from engine_builder.families.stable_diffusion.key_names import from_original_names, layer_table
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.controlnet import ControlNet
-from engine_builder.networks.network import CHUNK, Network
+from engine_builder.networks.network import Network
 from engine_builder.networks.unet import UNet
-from engine_builder.networks.vae import BLOCK_TYPES, Vae, VaeDecoder, VaeEncoder
-from engine_builder.weights.named import Index, Weights, under
+from engine_builder.networks.vae import VaeDecoder, VaeEncoder
+from engine_builder.weights.named import Index, Weights, left_over, select, under
 
 PARSERS: dict[str, Callable[[Mapping[str, Any]], Network]] = {
     "text_encoder": functools.partial(Clip.from_config, projection=False),
@@ -41,7 +46,19 @@ _PREFIXES = {
     ),
     "text_encoder_2": ("conditioner.embedders.1.model.",),
 }
-_PREDICTIONS = {"v": "v_prediction", "v_prediction": "v_prediction", "epsilon": "epsilon"}
+_PREDICTIONS = {
+    "v": "v_prediction",
+    "v_prediction": "v_prediction",
+    "epsilon": "epsilon",
+    "eps": "epsilon",
+    "x0": "sample",
+}
+_HARMLESS = re.compile(
+    r"^model_ema\.|position_ids$|logit_scale$|attn_mask$|text_projection(\.weight)?$|^(first_stage_model\.)?loss\."
+    r"|^(betas|logvar|lvlb_weights|denoiser\.sigmas|\w*alphas_cumprod\w*|posterior_\w+)$"
+    r"|\.model\.transformer\.resblocks\.23\.|^(v_pred|ztsnr|difference|edm_mean|edm_std|edm_vpred\.sigma_m..)$"
+)
+"""Training state, schedule buffers, the layers that SD 1 and SD 2 never use, and the markers that are read by name."""
 
 
 class StableDiffusion(Family, frozen=True):
@@ -80,51 +97,95 @@ class StableDiffusion(Family, frozen=True):
             )
         scheduler = read_json(folder / SCHEDULER) if os.path.isfile(folder / SCHEDULER) else {}
         vae = read_json(folder / "vae/config.json")
-        if vae.get("latents_mean") or vae.get("latents_std"):
-            raise InputError(f"{name} has a VAE with latents_mean, which is not supported.")
-        settings = Settings(
-            scheduler=scheduler or self.settings.scheduler,
-            latent_scale=vae.get("scaling_factor", self.settings.latent_scale),
-            zero_empty_prompt=read_json(folder / "model_index.json").get("force_zeros_for_empty_prompt", True),
-        )
+        if scheduler and not unet.addition_embed_type:  # diffusers makes the same corrections to old configs
+            scheduler |= {"steps_offset": 1, "clip_sample": False}
+        stated = {
+            "scheduler": scheduler or self.settings.scheduler,
+            "latent_scale": vae.get("scaling_factor", self.settings.latent_scale),
+            "zero_empty_prompt": read_json(folder / "model_index.json").get("force_zeros_for_empty_prompt", True),
+        }
+        if vae.get("latents_mean") and vae.get("latents_std"):
+            stated |= {name: vae[name] for name in ("latents_mean", "latents_std")}
         return Checkpoint(
             name=name,
             family=self,
             networks=networks,
-            settings=settings,
+            settings=_settings_from(stated, name),
             folder=folder,
+            doubt="" if scheduler else self._doubt(unet, name),
             states_prediction="prediction_type" in scheduler,
             vae_overflows=self.vae_overflows and vae.get("force_upcast") is not False,
         )
 
-    def from_tensors(self, index: Index, name: str) -> Checkpoint | None:
+    def from_tensors(self, index: Index, params: Mapping[str, Any], name: str) -> Checkpoint | None:
         stored = under(index.weights, *_PREFIXES["unet"])
         first = stored.get("input_blocks.0.0.weight")
         context = next((weight for key, weight in stored.items() if key.endswith("attn2.to_k.weight")), None)
-        if first is None or context is None or len(first.stored.shape) != 4 or len(context.stored.shape) != 2:
+        if first is None or context is None or first.stored.shape[1:2] not in ((4,), (9,)):
             return None
-        unet = unet_of(self.networks)
+        unet = replace(unet_of(self.networks), in_channels=first.stored.shape[1])
         conditioned = any(key.startswith("label_emb") for key in stored)
-        if (unet.cross_attention_dim, bool(unet.addition_embed_type)) != (context.stored.shape[1], conditioned):
+        if ((unet.cross_attention_dim,), bool(unet.addition_embed_type)) != (context.stored.shape[1:], conditioned):
             return None
-        if (channels := first.stored.shape[1]) not in (4, 9):
-            raise InputError(f"{name} has a UNet with {channels} input channels, which is not supported.")
-        stated = _PREDICTIONS.get(
-            "v" if "v_pred" in index.weights else index.metadata.get("modelspec.prediction_type", "")
-        )
+        checkpoint = replace(self.published(name), networks={**self.networks, "unet": unet})
+        if index.weights.keys() & {"edm_mean", "edm_std", "edm_vpred.sigma_max"}:
+            return replace(checkpoint, settings=variants.edm_settings(index.weights), states_prediction=True)
+        stated = _prediction_of(index, params)
         scheduler = dict(self.settings.scheduler)
         if "ztsnr" in index.weights:
             scheduler |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
-        if stated or channels == 9:  # every published inpainting model predicts epsilon
+        if stated or unet.in_channels == 9:  # every published inpainting model predicts epsilon
             scheduler["prediction_type"] = stated or "epsilon"
+        for theirs, ours in {"linear_start": "beta_start", "linear_end": "beta_end"}.items():
+            scheduler[ours] = _number(params.get(theirs, scheduler[ours]), theirs, name)
+        scale = _number(params.get("scale_factor", self.settings.latent_scale), "scale_factor", name)
+        settings = replace(self.settings, scheduler=scheduler, latent_scale=scale)
         return replace(
-            self.published(name),
-            networks={**self.networks, "unet": replace(unet, in_channels=channels)},
+            checkpoint,
+            settings=settings,
             states_prediction=bool(stated),
-            settings=replace(self.settings, scheduler=scheduler),
+            doubt="" if stated else self._doubt(unet, name),
         )
 
+    def _doubt(self, unet: UNet, name: str) -> str:
+        if unet.in_channels == 9:
+            return ""
+        if self.settings.scheduler["prediction_type"] == "v_prediction":
+            return "that is right for SD 2 models of 768 px, and wrong for those of 512 px and for SD Turbo"
+        return "its name suggests otherwise" if re.search(r"(?i)v[ ._-]?pred", os.path.basename(name)) else ""
+
+    def variant_in(self, stored: Weights) -> str | None:
+        return variants.name_of(under(stored, *_PREFIXES["unet"]))
+
+    def with_weights(
+        self, checkpoint: Checkpoint, stored: Weights, holds: Sequence[str], wanted: Collection[str], where: object
+    ) -> Checkpoint:
+        is_whole = self.DENOISER in holds and len(holds) > 1
+        if not is_whole:  # a whole model may lend one part, and the others are then left out by choice
+            prefixes = _PREFIXES[checkpoint.networks[holds[0]].KIND or holds[0]]
+            stored = (any(under(stored, *_PREFIXES["unet"])) and under(stored, *prefixes)) or stored
+        found = {part: self.weights_of(part, checkpoint.networks[part], stored, is_whole) for part in holds}
+        if extras := left_over(
+            stored, (weight for weights in found.values() for weight in weights.values()), _HARMLESS
+        ):
+            variants.refuse_extras(extras, where)
+            if not any(found.values()):
+                given = "with --vae" if holds[0] in self.AUTOENCODER else f"as the {holds[0]}"
+                raise InputError(f"{where} was given {given}, but it is {kind_of(stored)}.")
+            warning = f"{where}: {len(extras)} of its tensors match no layer and are not used, such as {extras[0]}."
+            checkpoint = replace(checkpoint, warnings=(*checkpoint.warnings, warning))
+        weights = dict(checkpoint.weights)
+        for part in (part for part in holds if part in wanted):
+            network = checkpoint.networks[part]
+            if len(found[part]) < len(network.weights()) and (is_whole or (network.KIND and found[part])):
+                variants.refuse_reduced(found[part], network, self.title, where)
+            weights[part] = select(found[part], network, f"The {part} in {where}" if is_whole else where)
+            if part == "text_encoder" and "text_encoder_2" in checkpoint.networks:
+                weights[part] |= _last_layer_unread(weights[part], cast(Clip, network))
+        return replace(checkpoint, weights=weights)
+
     def weights_of(self, part: str, network: Network, stored: Weights, whole_model: bool = False) -> Weights:
+        """Under diffusers' names, from tensors under any names in use. Absent ones are left out."""
         inner = under(stored, *_PREFIXES[network.KIND or part], *(() if whole_model else ("",)))
         renamed = {published_name(name, part): weight for name, weight in inner.items()}
         shapes = network.weights()
@@ -137,19 +198,32 @@ class StableDiffusion(Family, frozen=True):
         precision = wanted or "fp16"
         return "fp32" if precision == "fp16" and checkpoint.vae_overflows and part in self.AUTOENCODER else precision
 
-    def with_vae(self, checkpoint: Checkpoint, folder: Path | None) -> Checkpoint:
-        if folder is None:
+    def with_vae(self, checkpoint: Checkpoint, config: Path | None) -> Checkpoint:
+        if config is None:
             return replace(checkpoint, vae_overflows=self.vae_overflows)
-        halves = {part: read_config(folder / "config.json", PARSERS[part]) for part in self.AUTOENCODER}
-        overflows = self.vae_overflows and read_json(folder / "config.json").get("force_upcast") is not False
+        halves = {part: read_config(config, PARSERS[part]) for part in self.AUTOENCODER}
+        stated = read_json(config)
+        scale = checkpoint.settings.latent_scale
+        if stated.get("scaling_factor", scale) not in (scale, self.settings.latent_scale):
+            warning = (
+                f"{config} has scaling_factor {stated['scaling_factor']}, so it may be for another family. "
+                f"{checkpoint.name} was trained with {scale}, which is used."
+            )
+            checkpoint = replace(checkpoint, warnings=(*checkpoint.warnings, warning))
+        overflows = self.vae_overflows and stated.get("force_upcast") is not False
         return replace(checkpoint, networks=checkpoint.networks | halves, vae_overflows=overflows)
 
-    def with_controlnet(self, checkpoint: Checkpoint, folder: Path | None) -> Checkpoint:
+    def with_controlnet(self, checkpoint: Checkpoint, path: Path, config: Path | None) -> Checkpoint:
         unet = unet_of(checkpoint.networks)
-        network = read_config(folder / "config.json", ControlNet.from_config) if folder else ControlNet.like(unet)
+        if config:
+            network = read_config(config, ControlNet.from_config)
+        else:  # the shuffle ControlNet has the usual tensors. Its config says how to use them, and so does its name
+            params = read_model_params(path)
+            pooled = params.get("global_average_pooling", not params and "_shuffle" in path.name.lower())
+            network = replace(ControlNet.like(unet), global_pool_conditions=pooled is True)
         if len({(tuple(each.skips()), each.cross_attention_dim, each.pooled_width) for each in (network, unet)}) > 1:
             raise InputError(
-                f"{folder} is a ControlNet for another architecture than {checkpoint.name}, which is {self.title}."
+                f"{path} is a ControlNet for another architecture than {checkpoint.name}, which is {self.title}."
             )
         part = f"controlnet_{len(checkpoint.controlnets) + 1}".removesuffix("_1")
         return replace(
@@ -168,47 +242,46 @@ class StableDiffusion(Family, frozen=True):
         return {"pad_token": "!" if cast(Clip, network).hidden_act == "gelu" else "<|endoftext|>"}
 
     def configs(self, checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-        settings = checkpoint.settings
-        is_xl = "text_encoder_2" in checkpoint.networks
-        index: dict[str, Any] = {
-            "_class_name": "StableDiffusionXLPipeline" if is_xl else "StableDiffusionPipeline",
-            "_diffusers_version": "0.43.0",
-            "scheduler": ["diffusers", settings.scheduler.get("_class_name", "PNDMScheduler")],
-        }
-        if is_xl:
-            index["force_zeros_for_empty_prompt"] = settings.zero_empty_prompt
-        else:
-            index |= {
-                "safety_checker": [None, None],
-                "feature_extractor": [None, None],
-                "requires_safety_checker": False,
-            }
-        files = {"model_index.json": index, SCHEDULER: settings.scheduler}
-        for part, network in checkpoint.networks.items():
-            config = msgspec.structs.asdict(network)
-            if isinstance(network, Clip):
-                config |= {"model_type": "clip_text_model", "max_position_embeddings": CHUNK, "eos_token_id": 2}
-                index[part] = [
-                    "transformers",
-                    "CLIPTextModelWithProjection" if network.projection_dim else "CLIPTextModel",
-                ]
-                index[self.TOKENIZERS[part]] = ["transformers", "CLIPTokenizer"]
-            elif isinstance(network, UNet):
-                del config["residuals"]
-                config |= {"up_block_types": network.up_block_types, "sample_size": self.sides.opt // 8}
-                index[part] = ["diffusers", "UNet2DConditionModel"]
-            elif isinstance(network, Vae):
-                config |= BLOCK_TYPES | {
-                    "scaling_factor": settings.latent_scale,
-                    "force_upcast": checkpoint.vae_overflows,
-                }
-                index["vae"] = ["diffusers", "AutoencoderKL"]
-            files[f"{network.COMPONENT or part}/config.json"] = config
-        return files
+        return configs_of(checkpoint)
 
 
 def unet_of(networks: Mapping[str, Network]) -> UNet:
     return cast(UNet, networks["unet"])
+
+
+def _last_layer_unread(weights: Weights, network: Clip) -> Weights:
+    """SDXL stops before the last layer of its first text encoder."""
+    last = (f"text_model.encoder.layers.{network.num_hidden_layers - 1}.", "text_model.final_layer_norm.")
+    return {name: replace(weight, unread=True) for name, weight in weights.items() if name.startswith(last)}
+
+
+def _prediction_of(index: Index, params: Mapping[str, Any]) -> str | None:
+    """The metadata comes last, since some merging tools write epsilon there whatever the model is."""
+    scaling: Any = params
+    for key in ("denoiser_config", "params", "scaling_config", "target"):  # SDXL's form of config
+        scaling = scaling.get(key) if isinstance(scaling, dict) else None
+    said = (
+        "v" if "v_pred" in index.weights or (isinstance(scaling, str) and ".VScaling" in scaling) else None,
+        params.get("parameterization", "eps" if "linear_start" in params else None),
+        "v" if index.metadata.get("ss_v_parameterization") == "True" else None,
+        index.metadata.get("modelspec.prediction_type"),
+        index.metadata.get("modelspec.predict_key"),
+    )
+    return next((_PREDICTIONS[word] for word in said if isinstance(word, str) and word in _PREDICTIONS), None)
+
+
+def _number(value: Any, key: str, name: str) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if 0 < float(value) < 100:  # YAML 1.1 reads 85e-5 as text
+            return float(value)
+    raise InputError(f"The config beside {name} must have a positive number for {key}.")
+
+
+def _settings_from(stated: Mapping[str, Any], name: str) -> Settings:
+    try:
+        return msgspec.convert(stated, Settings)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{name} has a config with a value of the wrong type: {error}.") from error
 
 
 def published_name(name: str, part: str) -> str:

@@ -5,21 +5,26 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from diffusers import ControlNetModel
+from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
+from diffusers.configuration_utils import FrozenDict
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.controlnets.controlnet import ControlNetOutput
 from diffusers.models.controlnets.multicontrolnet import MultiControlNetModel
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from transformers.modeling_outputs import BaseModelOutput
-from transformers.models.clip.modeling_clip import CLIPTextModelOutput
+from transformers.models.clip.modeling_clip import CLIPTextModel, CLIPTextModelOutput
 
 from engine_builder.core.errors import InputError
 from engine_builder.families.adapter import Adapter, Parts
+from engine_builder.families.family import Settings
 from engine_builder.families.stable_diffusion.definition import unet_of
 
 
 class TextEncoderAdapter(Adapter):
+    def __init__(self, parts: Parts, part: str) -> None:
+        super().__init__(parts, part, CLIPTextModel)
+
     @property
     def text_model(self) -> Any:
         return SimpleNamespace(final_layer_norm=self.final_layer_norm)
@@ -63,7 +68,12 @@ class DenoiserAdapter(Adapter):
 class UNetAdapter(DenoiserAdapter):
     def __init__(self, parts: Parts) -> None:
         super().__init__(
-            parts, "unet", sample_size=parts.checkpoint.family.sides.opt // 8, time_cond_proj_dim=None, out_channels=4
+            parts,
+            "unet",
+            UNet2DConditionModel,
+            sample_size=parts.checkpoint.family.sides.opt // 8,
+            time_cond_proj_dim=None,
+            out_channels=4,
         )
         unet = unet_of(parts.checkpoint.networks)
         self._residuals = unet.residual_tensors("fp32") if unet.residuals else ()
@@ -100,22 +110,34 @@ class UNetAdapter(DenoiserAdapter):
 
 
 class VaeAdapter(Adapter):
+    """It normalizes latents itself, where the model needs that, since some of diffusers' pipelines forget to."""
+
     def __init__(self, parts: Parts) -> None:
-        scale = parts.checkpoint.settings.latent_scale
         unused = dict.fromkeys(("latents_mean", "latents_std", "shift_factor"))
-        super().__init__(parts, "vae_decoder", scaling_factor=scale, latent_channels=4, force_upcast=False, **unused)
+        super().__init__(parts, "vae_decoder", AutoencoderKL, latent_channels=4, force_upcast=False, **unused)
+        self.follow(parts.checkpoint.settings)
+
+    def follow(self, settings: Settings) -> None:
+        unused = dict.fromkeys(("latents_mean", "latents_std"))
+        self._internal_dict = FrozenDict({**self.config, **unused, "scaling_factor": settings.latent_scale})
+        self._normal = settings.latents_mean and (settings.latents_mean, settings.latents_std)
 
     def encode(self, x: torch.Tensor, return_dict: bool = True) -> Any:
-        posterior = DiagonalGaussianDistribution(self._parts.call("vae_encoder", {"image": x}).to(x.device, x.dtype))
+        moments = self._parts.call("vae_encoder", {"image": x}).to(x.device, x.dtype)
+        if self._normal:
+            mean, deviation = moments.new_tensor(self._normal)[:, :, None, None]
+            centre, log_variance = moments.chunk(2, dim=1)
+            moments = torch.cat([(centre - mean) / deviation, log_variance - 2 * deviation.log()], dim=1)
+        posterior = DiagonalGaussianDistribution(moments)
         return AutoencoderKLOutput(latent_dist=posterior) if return_dict else (posterior,)
 
     def decode(self, z: torch.Tensor, return_dict: bool = True, generator: Any = None) -> Any:
+        if self._normal:
+            mean, deviation = z.new_tensor(self._normal)[:, :, None, None]
+            z = z * deviation + mean
         image = self._parts.call("vae_decoder", {"latent": z}).to(z.device, z.dtype)
         self._parts.check_finite()  # the image is about to go to the host, so this wait costs nothing
         return DecoderOutput(sample=image) if return_dict else (image,)
-
-    def enable_slicing(self) -> None:
-        """The engines always take one image at a time."""
 
 
 class ControlNetAdapter(DenoiserAdapter, ControlNetModel):
@@ -169,7 +191,7 @@ class ControlNetsAdapter(MultiControlNetModel):
 def adapter(name: str, parts: Parts) -> Any:
     """For the component that a pipeline has under this name."""
     if name == "controlnet":
-        nets = [ControlNetAdapter(parts, part) for part in parts.checkpoint.controlnets]
+        nets = [ControlNetAdapter(parts, part, ControlNetModel) for part in parts.checkpoint.controlnets]
         return nets[0] if len(nets) == 1 else ControlNetsAdapter(nets)
     if name == "vae":
         return VaeAdapter(parts)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -14,8 +15,8 @@ from transformers import CLIPTokenizer
 from engine_builder.core.errors import InputError
 from engine_builder.families.adapter import Parts
 from engine_builder.families.family import Checkpoint, Settings
-from engine_builder.families.stable_diffusion.definition import unet_of
-from engine_builder.families.stable_diffusion.modules import adapter
+from engine_builder.families.stable_diffusion.definition import published_name, unet_of
+from engine_builder.families.stable_diffusion.modules import VaeAdapter, adapter
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.network import CHUNK
 
@@ -50,11 +51,41 @@ def make_pipeline(parts: Parts, task: str, tokenizers: Mapping[str, Any], schedu
 
 
 def follow_settings(pipe: Any, settings: Settings) -> None:
-    """After a swap: keep the kind of scheduler that the pipeline has, and tell it what the new weights predict."""
-    trained = {"prediction_type": "epsilon", "rescale_betas_zero_snr": False}
-    trained = {name: settings.scheduler.get(name, default) for name, default in trained.items()}
-    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **trained)
-    pipe.vae._internal_dict = FrozenDict({**pipe.vae.config, "scaling_factor": settings.latent_scale})
+    """After a swap: all but the scheduler."""
+    if isinstance(pipe.vae, VaeAdapter):
+        pipe.vae.follow(settings)
+    if "force_zeros_for_empty_prompt" in pipe.config:
+        pipe.register_to_config(force_zeros_for_empty_prompt=settings.zero_empty_prompt)
+
+
+def patches_in(module: Any) -> list[str]:
+    """What has been done to a torch module, beyond its weights, that an engine in its place will not do."""
+    layers = list(module.modules())
+    plain = r"(Fused|XFormers|Sliced)?AttnProcessor(2_0)?"
+    processors = {type(layer.processor).__name__ for layer in layers if hasattr(layer, "processor")}
+    signs = {
+        "a LoRA": any(hasattr(layer, "lora_A") and not layer.disable_adapters and not layer.merged for layer in layers),
+        "FreeU": any(getattr(layer, "b1", None) for layer in layers),
+        "circular padding": any(getattr(layer, "padding_mode", "zeros") != "zeros" for layer in layers),
+        "tiling": getattr(module, "use_tiling", False),
+        "hooks": any(
+            layer._forward_hooks or layer._forward_pre_hooks
+            for layer in layers
+            if "transformers" not in type(layer).__module__
+        ),
+        "a replaced forward": any("forward" in vars(layer) and not hasattr(layer, "_hf_hook") for layer in layers),
+        **{name: not re.fullmatch(plain, name) for name in processors},
+    }
+    return [name for name, present in signs.items() if present]
+
+
+def own_weights(part: str, module: Any) -> dict[str, torch.Tensor]:
+    return {published_name(name.replace(".base_layer", ""), part): value for name, value in module.state_dict().items()}
+
+
+def clip_skip_in_uis(checkpoint: Checkpoint, clip_skip: int) -> int:
+    """UIs count layers from the last, which is 1. SDXL reads the one before it to begin with."""
+    return clip_skip + (2 if "text_encoder_2" in checkpoint.networks else 1)
 
 
 def stand_ins(pipe: Any, originals: Mapping[str, Any], parts: Parts, engines: Collection[str]) -> dict[str, Any]:
@@ -79,6 +110,8 @@ def stand_ins(pipe: Any, originals: Mapping[str, Any], parts: Parts, engines: Co
         modules[name] = adapter(name, dataclasses.replace(parts, call=call, dtype=original.dtype))
         if name in ("unet", "vae"):
             modules[name]._internal_dict = FrozenDict({**original.config, "force_upcast": False})
+    if "vae" in modules:
+        modules["vae"].follow(parts.checkpoint.settings)
     return modules
 
 

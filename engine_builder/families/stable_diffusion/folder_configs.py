@@ -1,0 +1,52 @@
+"""A checkpoint written back as the configs of a diffusers folder."""
+
+from typing import Any
+
+import msgspec
+
+from engine_builder.families.family import SCHEDULER, Checkpoint
+from engine_builder.networks.clip import Clip
+from engine_builder.networks.network import CHUNK
+from engine_builder.networks.unet import UNet
+from engine_builder.networks.vae import BLOCK_TYPES, Vae
+
+
+def configs_of(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    settings = checkpoint.settings
+    is_xl = "text_encoder_2" in checkpoint.networks
+    index: dict[str, Any] = {
+        "_class_name": "StableDiffusionXLPipeline" if is_xl else "StableDiffusionPipeline",
+        "_diffusers_version": "0.43.0",
+        "scheduler": ["diffusers", settings.scheduler.get("_class_name", "PNDMScheduler")],
+    }
+    if is_xl:
+        index["force_zeros_for_empty_prompt"] = settings.zero_empty_prompt
+    else:
+        index |= {
+            "safety_checker": [None, None],
+            "feature_extractor": [None, None],
+            "requires_safety_checker": False,
+        }
+    files = {"model_index.json": index, SCHEDULER: settings.scheduler}
+    for part, network in checkpoint.networks.items():
+        config = msgspec.structs.asdict(network)
+        if isinstance(network, Clip):
+            config |= {"model_type": "clip_text_model", "max_position_embeddings": CHUNK, "eos_token_id": 2}
+            index[part] = [
+                "transformers",
+                "CLIPTextModelWithProjection" if network.projection_dim else "CLIPTextModel",
+            ]
+            index[checkpoint.family.TOKENIZERS[part]] = ["transformers", "CLIPTokenizer"]
+        elif isinstance(network, UNet):
+            del config["residuals"]
+            config |= {"up_block_types": network.up_block_types, "sample_size": checkpoint.family.sides.opt // 8}
+            index[part] = ["diffusers", "UNet2DConditionModel"]
+        elif isinstance(network, Vae):
+            config |= BLOCK_TYPES | {
+                "scaling_factor": settings.latent_scale,
+                "force_upcast": checkpoint.vae_overflows,
+            }
+            config |= {"latents_mean": settings.latents_mean, "latents_std": settings.latents_std}
+            index["vae"] = ["diffusers", "AutoencoderKL"]
+        files[f"{network.COMPONENT or part}/config.json"] = config
+    return files

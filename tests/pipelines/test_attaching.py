@@ -1,0 +1,107 @@
+"""What a diffusers pipeline would do, and an engine cannot, is warned of or refused."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from diffusers import AutoencoderKL
+
+import engine_builder as eb
+from tests.support.models import edit_weights, lora_pairs, write_kohya
+from tests.support.stock import LEAST_PSNR, agreement, stock_pipeline
+
+
+def circular(pipe, folder):
+    pipe.vae.decoder.conv_in.padding_mode = "circular"
+
+
+def lora(pipe, folder):
+    pipe.load_lora_weights(write_kohya(folder / "a.safetensors", lora_pairs(parts=["unet"])))
+
+
+def fused_lora(pipe, folder):
+    lora(pipe, folder)
+    pipe.fuse_lora(lora_scale=0.1)
+    pipe.unload_lora_weights()
+
+
+def v_prediction(pipe, folder):
+    pipe.scheduler.register_to_config(prediction_type="v_prediction")
+
+
+PATCHES = {
+    "vae has circular padding": circular,
+    "unet has a LoRA": lora,
+    "weights of the pipeline's unet differ": fused_lora,
+    "unet has FreeU": lambda pipe, folder: pipe.enable_freeu(0.9, 0.2, 1.5, 1.6),
+    "does not have prediction_type epsilon": v_prediction,
+}
+
+
+@pytest.fixture
+def attach(built):
+    events = []
+    with built(swappable=True).load("onnx", on_event=events.append) as loaded:
+        yield loaded, lambda: [event.message for event in events if event.kind == "warning"]
+
+
+@pytest.mark.parametrize("message", PATCHES)
+def test_a_patch_that_will_not_run_is_named(attach, model, tmp_path, message):
+    loaded, warned = attach
+    pipe = stock_pipeline(model)
+    with loaded.attach(pipe):
+        assert warned() == []
+    PATCHES[message](pipe, tmp_path)
+    loaded.attach(pipe)
+    assert [message in warning for warning in warned()] == [True]
+
+
+def test_another_models_pipeline_is_warned_of_and_keeps_what_is_assigned(attach, make_model, model):
+    loaded, warned = attach
+    pipe, vae = stock_pipeline(make_model(seed=1)), AutoencoderKL.from_pretrained(model / "vae")
+    unet, scheduler = pipe.unet, pipe.scheduler
+    with loaded.attach(pipe):
+        assert [re.search(r"pipeline's (\w+) differ", warning)[1] for warning in warned()] == ["text_encoder", "unet"]
+        pipe.vae = vae
+        loaded.swap(prediction_type="v_prediction")
+        assert pipe.scheduler.config.prediction_type == "v_prediction"
+    assert (pipe.vae, pipe.unet, pipe.scheduler) == (vae, unet, scheduler)
+    pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)
+
+
+def test_a_method_that_cannot_be_honoured_says_what_to_do(attach, model, tmp_path):
+    loaded, _ = attach
+    mine = stock_pipeline(model)
+    loaded.attach(mine)
+    for pipe in (loaded.pipeline(), mine):
+        for call, way in {
+            pipe.save_pretrained: "write_bundle",
+            pipe.vae.save_pretrained: "write_bundle",
+            pipe.load_lora_weights: r"swap\(loras",
+            pipe.set_adapters: r"swap\(loras",
+            pipe.load_textual_inversion: "stays in torch",
+            pipe.load_ip_adapter: "stays in torch",
+            pipe.unet.enable_freeu: "stays in torch",
+            pipe.unet.set_attn_processor: "stays in torch",
+            pipe.text_encoder.resize_token_embeddings: "stays in torch",
+            pipe.enable_model_cpu_offload: "close them",
+            pipe.vae.enable_tiling: "max_size",
+        }.items():
+            with pytest.raises(eb.InputError, match=way):
+                call(tmp_path / "out")
+        pipe.enable_attention_slicing(), pipe.vae.enable_slicing(), pipe.disable_freeu(), pipe.to("cpu")
+        assert agreement(pipe, stock_pipeline(model)) >= LEAST_PSNR and not (tmp_path / "out").exists()
+
+
+def test_a_swap_that_cannot_be_undone_leaves_parts_that_refuse(built, model, model_copy, make_model, tmp_path):
+    other = shutil.copytree(make_model(seed=1), tmp_path / "other")
+    edit_weights(other, "unet", lambda weights: weights | {"conv_out.bias": torch.full((4,), 1e9)})
+    with built(model_copy, swappable=True).load("onnx") as loaded:
+        model_copy.rename(tmp_path / "moved")
+        with pytest.raises(eb.InputError, match=r"other.*too large for fp16"):
+            loaded.swap(other)
+        with pytest.raises(eb.Error, match="parts of two models"):
+            loaded["text_encoder"](input_ids=torch.zeros(1, 77, dtype=torch.int32))
+        loaded.swap(model)
+        assert agreement(loaded.pipeline(), stock_pipeline(model)) >= LEAST_PSNR
