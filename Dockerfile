@@ -14,12 +14,17 @@ USER app
 CMD ["sd15", "--backend", "tensorrt", "--min", "256", "--max", "1024", "--batch", "16"]
 
 # TensorRT-RTX needs no GPU to build. The download and the cache stay out of the image.
-FROM base AS plans
+# A stock architecture needs no torch. Status 4 means that the recipe does, for a LoRA or an export.
+FROM python:3.12-slim AS plans
+RUN --mount=target=/source pip install --no-cache-dir --no-deps /source && pip install --no-cache-dir \
+    click cuda-bindings huggingface-hub ml-dtypes msgspec numpy nvidia-ml-py onnx onnx-graphsurgeon platformdirs \
+    psutil pyyaml rich safetensors "tensorrt-rtx>=1.7,<2" tqdm
 ARG RECIPE=engines/sd15.toml
 RUN --mount=target=/source \
     --mount=type=cache,target=/root/.cache \
     --mount=type=secret,id=HF_TOKEN,env=HF_TOKEN \
-    trt-build bundle -f "/source/$RECIPE" --backend rtx --no-weights --out /models/model
+    bundle() { trt-build bundle -f "/source/$RECIPE" --backend rtx --no-weights --out /models/model; }; \
+    bundle || { [ $? = 4 ] && pip install --no-cache-dir /source && bundle; }
 
 FROM base AS rtx
 COPY --from=plans /models /models

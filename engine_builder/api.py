@@ -14,7 +14,7 @@ from engine_builder.families.family import Checkpoint, Model
 from engine_builder.model import open_model
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.explanation import Explanation, explain_jobs
-from engine_builder.resolve.jobs import Resolved, lookup, resolve
+from engine_builder.resolve.jobs import Resolved, lookup, lookup_any, resolve
 from engine_builder.spec import RUNTIMES, Spec, check_choice, check_number, command_for, without_folders
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ class Engines(Mapping[str, Engine]):
         self._parts = dict(parts)
         self._checkpoint = checkpoint
         self._store = store
+        self._outdated = False
+        """Whether ``find`` took an earlier release's plan, which a build would replace."""
         self.spec = spec
 
     def __getitem__(self, part: str) -> Engine:
@@ -128,7 +130,7 @@ def ensure(
     store = Store(cache_dir)
     report = Reporter(on_event, cancel)
     resolved = resolve(spec, store.memo, download=build or bool(spec.remote), report=report)
-    found = _lookup_all(store, resolved)
+    found = _lookup_all(store, resolved, earlier=not (build or spec.remote))
     if len(found) < len(resolved.jobs):
         from engine_builder.resolve.ensure import ensure_jobs
 
@@ -154,16 +156,21 @@ def push(
 
 
 def find(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None = None) -> Engines | None:
-    """Cached engines for the spec, or None. Never builds, and never uses the network."""
+    """Cached engines for the spec, an earlier release's included, or None. Never builds or uses the network."""
     store = Store(cache_dir)
     try:
         resolved = resolve(spec, store.memo, download=False, report=Reporter(on_event))
     except CacheMissError:
         return None
-    found = _lookup_all(store, resolved)
+    current = _lookup_all(store, resolved, earlier=False)
+    found = current if len(current) == len(resolved.jobs) else _lookup_all(store, resolved, earlier=True)
     if store.root.is_dir():
         store.memo.save()  # a build often follows a miss, and should not read the weights again
-    return _hand_over(store, resolved, found) if len(found) == len(resolved.jobs) else None
+    if len(found) < len(resolved.jobs):
+        return None
+    engines = _hand_over(store, resolved, found)
+    engines._outdated = len(current) < len(found)
+    return engines
 
 
 def explain(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None = None) -> dict[str, Explanation]:
@@ -181,8 +188,9 @@ def explain(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None =
     return explain_jobs(store, resolved.jobs.values())
 
 
-def _lookup_all(store: Store, resolved: Resolved) -> dict[str, Engine]:
-    return {part: engine for part, job in resolved.jobs.items() if (engine := lookup(store, job))}
+def _lookup_all(store: Store, resolved: Resolved, earlier: bool) -> dict[str, Engine]:
+    look = lookup_any if earlier else lookup
+    return {part: engine for part, job in resolved.jobs.items() if (engine := look(store, job))}
 
 
 def _hand_over(store: Store, resolved: Resolved, found: dict[str, Engine], build: bool | None = None) -> Engines:

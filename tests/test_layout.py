@@ -68,7 +68,8 @@ def crossed(folder, model, cache, parts=""):
     program = (
         "import os, sys, engine_builder as eb; eb.Spec, eb.ensure; open(os.environ['CROSSED'], 'w')\n"
         "sys.gettrace().__defaults__[0].clear()\n"
-        "eb.ensure(eb.Spec(sys.argv[1], parts=sys.argv[3], min_size=8, batch=2, gpu='sm89'), sys.argv[2])"
+        "eb.ensure(eb.Spec(sys.argv[1], parts=sys.argv[3], min_size=8, batch=2, gpu='sm89'), sys.argv[2])\n"
+        "os._exit(0)"  # shutting down closes generators that never ran
     )
     env = {"CROSSED": str(folder / "crossed"), "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
     run(model, cache, parts, command=[sys.executable, "-c", program], env=env)

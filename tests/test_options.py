@@ -29,7 +29,7 @@ CHANGES = {
     "revision": {"model": "owner/model", "revision": "v2"},
     "vae": {"vae": "other vae"},
     "loras": {"loras": ["film.safetensors:0.8"]},
-    "controlnets": {"model": "xl", "controlnets": ["net"]},
+    "controlnets": {"model": "xl", "controlnets": ["net"], "min_size": 8, "max_size": 1024},
     "prediction_type": {"prediction_type": "v_prediction"},
     "tokenizer": {"tokenizer": "other tokenizer"},
     "plugins": {"plugins": ["seamless.py"]},

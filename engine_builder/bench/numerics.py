@@ -1,7 +1,7 @@
 """Each part against the torch original in fp32."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import msgspec
 from polygraphy.comparator import IterationResult, SnrCompareFunc
@@ -31,21 +31,22 @@ class Comparison(msgspec.Struct, frozen=True):
 def compare(loaded: Loaded) -> Iterator[Comparison]:
     """On seeded inputs, at the shape that each plan is tuned for."""
     for name, part in loaded.items():
-        engine = part.engine
-        inputs = example_inputs(engine.network, engine.precision, corner(engine.profiles[0], "opt"), loaded.device)
-        expected = outputs_of(
-            torch_part(engine.network, loaded.checkpoint.weights[name], "fp32", loaded.device)(**inputs)
-        )
-        limit = _LIMITS[loaded.runtime][engine.precision]
-        names = [tensor.name for tensor in engine.outputs]
-        theirs, ours = (
-            IterationResult({name: value.double().cpu().numpy() for name, value in zip(names, side, strict=True)})
-            for side in (expected, outputs_of(part(**inputs)))
-        )
-        with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
-            results = SnrCompareFunc(-20 * math.log10(limit))(theirs, ours)
-        for output, result in results.items():
-            error = 10 ** (-result.snr / 20)  # signal over noise, in decibels, is the relative error upside down
-            yield Comparison(
-                name, output, engine.precision, error if math.isfinite(error) else None, limit, bool(result)
-            )
+        yield from compare_part(loaded, name, corner(part.engine.profiles[0], "opt"))
+
+
+def compare_part(loaded: Loaded, name: str, axes: Mapping[str, int], seed: int = 0) -> Iterator[Comparison]:
+    part = loaded[name]
+    engine = part.engine
+    inputs = example_inputs(engine.network, engine.precision, axes, loaded.device, seed)
+    expected = outputs_of(torch_part(engine.network, loaded.checkpoint.weights[name], "fp32", loaded.device)(**inputs))
+    limit = _LIMITS[loaded.runtime][engine.precision]
+    names = [tensor.name for tensor in engine.outputs]
+    theirs, ours = (
+        IterationResult({name: value.double().cpu().numpy() for name, value in zip(names, side, strict=True)})
+        for side in (expected, outputs_of(part(**inputs)))
+    )
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+        results = SnrCompareFunc(-20 * math.log10(limit))(theirs, ours)
+    for output, result in results.items():
+        error = 10 ** (-result.snr / 20)  # signal over noise, in decibels, is the relative error upside down
+        yield Comparison(name, output, engine.precision, error if math.isfinite(error) else None, limit, bool(result))

@@ -19,7 +19,8 @@ from engine_builder.core.events import Listener, Reporter
 from engine_builder.core.files import absolute, sha256_of
 from engine_builder.families.family import Checkpoint, Model
 from engine_builder.networks.network import Network
-from engine_builder.plans.plan import Engine, Plan, engine_at
+from engine_builder.plans.plan import Engine, Plan
+from engine_builder.resolve.jobs import engine_at
 from engine_builder.spec import Spec
 
 

@@ -76,7 +76,7 @@ def bench(
     if as_json:
         print_json({"records": records, "regressions": worse})
     else:
-        _print(records)
+        print_records(records)
         click.echo(
             "\n".join([f"Wrote {out} and {out.with_suffix('.png')}.", *(f"Regression: {line}" for line in worse)])
         )
@@ -122,7 +122,7 @@ def _split(text: str) -> list[str]:
     return [item.strip() for item in text.strip(", ").split(",")]
 
 
-def _print(records: list[Record]) -> None:
+def print_records(records: list[Record]) -> None:
     rows: dict[tuple[object, ...], dict[str, Record]] = {}
     for record in records:
         if record.stage != "load":

@@ -17,7 +17,7 @@ from engine_builder.core.errors import (
     needing_packages,
 )
 
-_COMMANDS = {name: name for name in ("build", "generate", "bench", "doctor", "verify", "serve")}
+_COMMANDS = {name: name for name in ("build", "generate", "bench", "inspect", "selftest", "doctor", "verify", "serve")}
 _COMMANDS |= dict.fromkeys(("ls", "why", "rm", "pin", "gc"), "manage") | dict.fromkeys(
     ("bundle", "push", "pull", "keygen"), "share"
 )

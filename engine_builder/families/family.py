@@ -98,6 +98,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     """Default sizes in pixels."""
     settings: Settings
     vae_overflows: bool = False
+    miniature: Mapping[str, Network] = {}
+    """Small networks with the same sizes of attention head, for ``selftest``."""
 
     def published(self, name: str) -> Checkpoint:
         """The published architecture and settings, with no weights."""

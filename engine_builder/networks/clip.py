@@ -19,6 +19,7 @@ class Clip(Network, frozen=True, tag="clip"):
     )
     AXES = ("batch",)
     LIBRARY = "transformers"
+    BLOCKS = ("CLIPEncoderLayer",)
 
     hidden_size: Count = 512
     intermediate_size: Count = 2048

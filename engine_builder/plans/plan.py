@@ -1,6 +1,5 @@
 """What is known about a built plan. The cache stores this in the plan's manifest."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -61,11 +60,3 @@ class Engine(Plan, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return f"Engine(part={self.part!r}, status={self.status!r}, path={self.path!r})"
-
-
-def engine_at(plan: Plan, key: str, status: str, size: int, files: Sequence[tuple[Path, str]]) -> Engine:
-    """``files`` are in the order of ``Engine.files``."""
-    fields = msgspec.structs.asdict(plan)
-    fields["path"], fields["sha256"] = files[0]
-    fields["graph_path"], fields["graph_sha256"] = files[1]
-    return Engine(**fields, key=key, status=status, size=size, libraries=tuple(files[2:]))

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.metadata
+import importlib.util
 import os
 import re
 from collections.abc import Sequence
@@ -17,8 +18,8 @@ from engine_builder.core.errors import BuildError, UnsupportedSystemError
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import sha256_of
 from engine_builder.networks.network import corner
-from engine_builder.plans.plan import Plan, engine_at
-from engine_builder.resolve.jobs import Job
+from engine_builder.plans.plan import Plan
+from engine_builder.resolve.jobs import Job, engine_at
 from engine_builder.target.bindings import import_builder, load_library, use_device
 from engine_builder.target.fit import check_fit
 from engine_builder.target.machine import detect
@@ -44,7 +45,7 @@ def export_graph(report: Reporter, job: Job, scratch: Path) -> dict[str, str]:
     gc.disable()  # tracing makes millions of objects that stay alive, and collecting takes a sixth of its time
     report("started", job.part, "export")
     import_builder(job.target)  # a broken install should not cost a whole export first
-    versions = _exporter_versions(job)
+    versions = exporter_versions(job.part)
     from engine_builder.stages.clean import clean
     from engine_builder.stages.export import export
 
@@ -56,13 +57,13 @@ def export_graph(report: Reporter, job: Job, scratch: Path) -> dict[str, str]:
     return versions
 
 
-def _exporter_versions(job: Job) -> dict[str, str]:
+def exporter_versions(part: str = "a part") -> dict[str, str]:
     versions = {
         name: next((each.version for each in importlib.metadata.distributions(name=name)), "0") for name in EXPORTERS
     }
     if old := [f'"{name}>={least}"' for name, least in EXPORTERS.items() if _numbers(versions[name]) < _numbers(least)]:
         raise UnsupportedSystemError(
-            f"The graph of {job.part} is not in the cache, and exporting it needs more: pip install {' '.join(old)}\n"
+            f"The graph of {part} is not in the cache, and exporting it needs more: pip install {' '.join(old)}\n"
             "To leave this environment as it is, build once from another with the same --cache-dir."
         )
     return versions
@@ -77,23 +78,17 @@ def load_libraries(job: Job, scratch: Path) -> None:
         load_library(import_builder(job.target), scratch / f"{role}{LIBRARY_SUFFIX}", library.sha256)
 
 
-def compile_graph(report: Reporter, job: Job, scratch: Path, cache_folder: Path, versions: dict[str, str]) -> Plan:
-    """Compile the graph in ``scratch`` to a plan beside it. Plugins and the swappable layout rewrite it first."""
-    report("started", job.part, "compile")
+def prepare_graph(job: Job, scratch: Path, versions: dict[str, str]) -> Plan:
+    """Rewrite the graph in ``scratch`` with the plugins, tune it, and describe the plan that it will give."""
     from engine_builder.stages.apply_plugins import apply_plugins
-    from engine_builder.stages.clean import lay_out_swappable
-    from engine_builder.stages.compile import Compilation, compile_plan
-    from engine_builder.weights.arrays import Reader, nan_in
+    from engine_builder.stages.tune import tune
 
-    timings = None
     if job.target.backend == "tensorrt":
         use_device(job.device)
-        timings = Hint(Store(cache_folder), Key("timings", msgspec.to_builtins(job.target)))
-    graph = scratch / GRAPH
     if job.plugins:
-        apply_plugins(graph, job.network.KIND or job.part, job.plugins)
+        apply_plugins(scratch / GRAPH, job.network.KIND or job.part, job.plugins)
     load_libraries(job, scratch)
-    plan = Plan(
+    return Plan(
         part=job.part,
         model=job.model,
         network=job.network,
@@ -103,18 +98,31 @@ def compile_graph(report: Reporter, job: Job, scratch: Path, cache_folder: Path,
         profiles=job.profiles,
         target=job.target,
         weights_digest=job.weights_digest,
-        weight_inputs=lay_out_swappable(graph, job.network.weights(), graph) if job.swappable else (),
+        weight_inputs=tune(scratch / GRAPH, job.network.weights(), job.swappable),
         weight_bytes=job.network.weight_bytes(job.precision),
         activation_bytes=None,
         versions=versions,
     )
+
+
+def compile_graph(report: Reporter, job: Job, scratch: Path, cache_folder: Path, versions: dict[str, str]) -> Plan:
+    """Compile the graph in ``scratch`` to a plan beside it."""
+    report("started", job.part, "compile")
+    from engine_builder.stages.compile import Compilation, compile_plan
+    from engine_builder.weights.arrays import Reader, nan_in
+
+    timings = None
+    if job.target.backend == "tensorrt":
+        timings = Hint(Store(cache_folder), Key("timings", msgspec.to_builtins(job.target)))
+    plan = prepare_graph(job, scratch, versions)
     read = Reader(job.precision, mapped=True)
     baked = {name: read(name, weight) for name, weight in job.weights.items()}
     if damage := nan_in(job.weights, lambda name, _: baked[name]):
         report.warn(damage, job.part)
-    needed = compile_plan(Compilation(plan, graph, baked, job.optimization_level), scratch / PLAN, report, timings)
+    compilation = Compilation(plan, scratch / GRAPH, baked, job.optimization_level)
+    compiled = compile_plan(compilation, scratch / PLAN, report, timings)
     report("finished", job.part, "compile")
-    return replace(plan, activation_bytes=needed)
+    return replace(plan, activation_bytes=compiled.activation_bytes)
 
 
 def can_try(job: Job) -> bool:
@@ -127,6 +135,9 @@ def try_plan(report: Reporter, job: Job, plan: Plan, path: Path) -> None:
 
     A swappable plan gets random weights, as building it needs no real ones.
     """
+    if not importlib.util.find_spec("torch"):
+        report.warn("the plan was not tried on the GPU, as that needs torch.", job.part)
+        return
     import torch
 
     from engine_builder.runtime.activations import Activations

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import json
+import lzma
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -19,7 +21,7 @@ from engine_builder.core.units import format_bytes
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.children import GRAPH, LIBRARY_SUFFIX, PLAN, can_try, compile_graph, export_graph, try_plan
 from engine_builder.resolve.explanation import explain_jobs
-from engine_builder.resolve.jobs import Job, engine_from, lookup
+from engine_builder.resolve.jobs import SHIPPED, Job, engine_from, lookup, shipped_path
 from engine_builder.resolve.pool import RESOURCES, side_by_side
 from engine_builder.resolve.remotes import Puller
 from engine_builder.spec import Spec
@@ -47,9 +49,10 @@ def ensure_jobs(store: Store, spec: Spec, jobs: Collection[Job], build: bool, re
                     f"Cannot write to the cache at {store.folder}: {error.strerror}. Name another with --cache-dir."
                 ) from error
         for job in missing():
-            if puller and (engine := puller.pull_plan(job)):
+            if engine := _without_building(store, [job] if build else [job, *job.earlier], puller):
                 found[job.part] = engine
-                claim(scratch, engine.key)
+                if build or puller:
+                    claim(scratch, engine.key)
         if missing():
             reasons = explain_jobs(store, missing()).values()
             if not build:
@@ -58,7 +61,7 @@ def ensure_jobs(store: Store, spec: Spec, jobs: Collection[Job], build: bool, re
             _check_disk(store, missing())
             for job, explanation in zip(missing(), reasons, strict=True):
                 report("note", job.part, message=f"building: {explanation.reason}")
-                if puller:
+                if puller and not shipped_path(job.graph_key).exists():
                     puller.pull_graph(job)
             store.memo.save()
             largest_first = sorted(missing(), key=lambda job: -len(job.network.weights()))
@@ -67,6 +70,13 @@ def ensure_jobs(store: Store, spec: Spec, jobs: Collection[Job], build: bool, re
         if (limit := store.standing_limit()) is not None:
             collect(store, limit)
     return found
+
+
+def _without_building(store: Store, jobs: Sequence[Job], puller: Puller | None) -> Engine | None:
+    for job in jobs:
+        if engine := lookup(store, job) or (puller.pull_plan(job) if puller else None):
+            return engine
+    return None
 
 
 def _check_disk(store: Store, jobs: Sequence[Job]) -> None:
@@ -99,8 +109,7 @@ def ensure_graph(store: Store, job: Job, report: Reporter) -> None:
 def _build(store: Store, job: Job, report: Reporter) -> Engine:
     log = store.logs / f"{job.key.id}.log"
     with scratch_folder(store.scratch) as scratch:
-        versions = _cached_graph(store, job, scratch) or _export(store, job, scratch, log, report)
-        libraries = _copy_libraries(job, scratch)
+        versions, libraries = fill_scratch(store, job, scratch, log, report)
         try:
             with RESOURCES.hold(job.memory_bytes, report, gpu=job.target.backend == "tensorrt"):
                 plan = run_child(
@@ -145,12 +154,32 @@ def _cached_graph(store: Store, job: Job, scratch: Path) -> dict[str, str] | Non
     return None
 
 
+def _shipped_graph(job: Job, scratch: Path) -> dict[str, str] | None:
+    """xz has a checksum, so a damaged one is exported like any other."""
+    try:
+        graph = lzma.decompress(shipped_path(job.graph_key).read_bytes())
+        versions: dict[str, str] = json.loads((SHIPPED / "versions.json").read_bytes())
+    except (OSError, ValueError, lzma.LZMAError):
+        return None
+    (scratch / GRAPH).write_bytes(graph)
+    return versions
+
+
+def fill_scratch(
+    store: Store, job: Job, scratch: Path, log: Path, report: Reporter
+) -> tuple[dict[str, str], dict[str, Path]]:
+    """With the graph and any plugin libraries. Returns the versions that made the one, and the paths of the others."""
+    versions = _cached_graph(store, job, scratch) or _export(store, job, scratch, log, report)
+    return versions, _copy_libraries(job, scratch)
+
+
 def _export(store: Store, job: Job, scratch: Path, log: Path, report: Reporter) -> dict[str, str]:
     with store.lock(job.graph_key, _waiting(job, report)):
         if versions := _cached_graph(store, job, scratch):
             return versions
-        with RESOURCES.hold(EXPORT_MEMORY, report):
-            versions = run_child(f"{job.part}: exporting", log, report, export_graph, job, scratch)
+        if not (versions := _shipped_graph(job, scratch)):
+            with RESOURCES.hold(EXPORT_MEMORY, report):
+                versions = run_child(f"{job.part}: exporting", log, report, export_graph, job, scratch)
         copy = shutil.copyfile(scratch / GRAPH, scratch / "published.onnx")
         store.publish(job.graph_key, {"graph": copy}, {"part": job.part, "versions": versions}, scratch)
         return versions

@@ -8,7 +8,7 @@ import msgspec
 
 from engine_builder.cache.store import DamageError, Key, Manifest, Store
 from engine_builder.networks.network import Range
-from engine_builder.resolve.jobs import Job, lookup
+from engine_builder.resolve.jobs import EARLIER_PLANS, Job, lookup
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -60,6 +60,9 @@ def _explain_miss(store: Store, job: Job, plans: list[Manifest]) -> Explanation:
     except DamageError as damage:
         return miss(reason=f"the cached entry is unusable: {damage}", nearest=key.id)
     wanted = _fields(key)
+    for earlier, reason in zip(job.earlier, EARLIER_PLANS.values(), strict=True):
+        if engine := lookup(store, earlier):
+            return miss(reason=reason, nearest=engine.key, differences=_differences(_fields(earlier.key), wanted))
     rivals = [(_differences(_fields(plan.key), wanted), plan) for plan in plans if _kind(plan.key) == _kind(key)]
     if not rivals:
         return miss(reason="not built yet")

@@ -1,7 +1,8 @@
 """A spec resolved to one job for each part, each job's keys, and the cached plan that serves it."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -14,16 +15,28 @@ from engine_builder.core.files import Remember, as_text
 from engine_builder.families.family import Checkpoint
 from engine_builder.model import open_model
 from engine_builder.networks.network import Network, Profile, Range, distance
-from engine_builder.plans.plan import Engine, Plan, engine_at
+from engine_builder.plans.plan import Engine, Plan
 from engine_builder.spec import Spec
 from engine_builder.target.machine import Target, choose_target
 from engine_builder.weights.named import Weights, sources_of
 
 GRAPH_REVISION = 1
 """Raise this when export or cleaning gives another graph. tests/stages/test_revision.py fails until you do."""
-PLAN_REVISION = 1
-"""Raise this when builder settings or the layout of swappable weights change."""
+PLAN_REVISION = 2
+"""Raise this when builder settings, tuning or the layout of swappable weights change."""
+EARLIER_PLANS = {1: "an earlier release's plan is cached, and a new one runs fewer kernels. --no-build serves the old"}
+"""Revisions whose plans are still right, newest first, each with the reason to build again."""
+SHIPPED = Path(__file__).parents[1] / "graphs"
 _TARGET_FIELDS = ("backend", "version", "gpu", "multiprocessors", "cuda", "os", "cpu")
+
+
+def graph_key(network: Network, precision: str) -> Key:
+    return Key("graph", {"network": network.key(), "precision": precision, "revision": GRAPH_REVISION})
+
+
+def shipped_path(key: Key) -> Path:
+    """Where the package has this graph, if it is of a stock architecture."""
+    return SHIPPED / f"{key.id[:16]}.onnx.xz"
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +54,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     device: int = 0
     any_driver: bool = False
     exact: bool = False
+    revision: int | None = None
+    """Set only to look for an earlier release's plan."""
 
     @property
     def awaits_download(self) -> bool:
@@ -58,14 +73,19 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def graph_key(self) -> Key:
         """Plugins rewrite a copy of this graph, so adding one costs no export."""
-        return Key("graph", {"network": self.network.key(), "precision": self.precision, "revision": GRAPH_REVISION})
+        return graph_key(self.network, self.precision)
+
+    @property
+    def earlier(self) -> list["Job"]:
+        """The same, for the plans of earlier releases. They serve wherever nothing may be built."""
+        return [replace(self, revision=revision) for revision in EARLIER_PLANS]
 
     @property
     def key(self) -> Key:
         """What may differ in a plan that still serves the job is the key's variant."""
         target = {name: value for name in _TARGET_FIELDS if (value := getattr(self.target, name)) is not None}
         variant = {"capabilities": self.target.capabilities, "driver": self.target.driver, "profiles": self.profiles}
-        options = {"revision": PLAN_REVISION, "swappable": self.swappable}
+        options = {"revision": self.revision or PLAN_REVISION, "swappable": self.swappable}
         if self.target.backend == "tensorrt":
             options["optimization_level"] = self.optimization_level
         identity = {
@@ -196,6 +216,11 @@ def lookup(store: Store, job: Job) -> Engine | None:
     return None
 
 
+def lookup_any(store: Store, job: Job) -> Engine | None:
+    """Today's plan, or else an earlier release's."""
+    return next(filter(None, (lookup(store, each) for each in (job, *job.earlier))), None)
+
+
 def serving(job: Job, manifests: Iterable[Manifest]) -> list[Manifest]:
     """Of manifests in the job's group, those that serve it, best first."""
     ranked = []
@@ -224,3 +249,11 @@ def engine_from(store: Store, job: Job, manifest: Manifest, status: str) -> Engi
     plan = replace(plan_in(manifest), part=job.part)  # two ControlNets may share a plan
     blobs = [manifest.blobs[role] for role in ("plan", "graph", *job.libraries)]
     return engine_at(plan, manifest.key.id, status, blobs[0].size, [(store.blobs / b.name, b.sha256) for b in blobs])
+
+
+def engine_at(plan: Plan, key: str, status: str, size: int, files: Sequence[tuple[Path, str]]) -> Engine:
+    """``files`` are in the order of ``Engine.files``."""
+    fields = msgspec.structs.asdict(plan)
+    fields["path"], fields["sha256"] = files[0]
+    fields["graph_path"], fields["graph_sha256"] = files[1]
+    return Engine(**fields, key=key, status=status, size=size, libraries=tuple(files[2:]))

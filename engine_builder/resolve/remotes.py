@@ -16,7 +16,7 @@ from engine_builder.core.errors import (
 )
 from engine_builder.core.events import Reporter
 from engine_builder.plans.plan import Engine
-from engine_builder.resolve.jobs import Job, engine_from, lookup, serving
+from engine_builder.resolve.jobs import Job, engine_from, lookup, lookup_any, serving
 from engine_builder.spec import Spec
 
 if TYPE_CHECKING:
@@ -118,8 +118,9 @@ class Pusher:
         """By part: whether anything had to be sent."""
         sent = {}
         for job in jobs:
-            engine = lookup(store, job)
-            manifest = engine and store.read(store.entries / job.key.group / f"{engine.key}.json")
+            engine = lookup_any(store, job)
+            paths = (store.entries / each.key.group / f"{engine and engine.key}.json" for each in (job, *job.earlier))
+            manifest = next(filter(None, map(store.read, paths)), None)
             if not manifest:
                 raise CacheMissError(f"{job.part} is not in the cache, so it cannot be pushed.")
             self.push_graph(store, job.graph_key, report, job.part)

@@ -41,10 +41,10 @@ def torch_part(
 
 
 def example_inputs(
-    network: Network, precision: str, axes: Mapping[str, int], device: torch.device
+    network: Network, precision: str, axes: Mapping[str, int], device: torch.device, seed: int = 0
 ) -> dict[str, torch.Tensor]:
     """Seeded values on the scale of real ones."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     inputs = {}
     for tensor in network.inputs(precision):
         noise = torch.randn(tensor.shape(axes), generator=generator, device="cpu")

@@ -48,6 +48,8 @@ class Builds:
             self._metrics.misses.inc()
             return shared
         engines = api.find(spec, self._settings.cache_dir)
+        if engines and not self._settings.no_build and engines._outdated:
+            engines = None
         (self._metrics.hits if engines else self._metrics.misses).inc()
         with self._state:
             if engines:

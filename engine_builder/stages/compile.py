@@ -1,5 +1,6 @@
 """Drive TensorRT's builder: a graph, weights, profiles and a target in, a plan out. One path serves both builders."""
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from engine_builder.core.errors import BuildError
 from engine_builder.core.events import Reporter
 from engine_builder.networks.network import corner
 from engine_builder.plans.plan import Plan, WeightInput
+from engine_builder.stages.attention import allow_unfused_attention, expects_fused_attention, spell_out_attention
+from engine_builder.stages.kernels import HEADING, flops_in, kinds_of, read_kernels
 from engine_builder.target.bindings import import_builder, logger_of
 
 
@@ -27,44 +30,69 @@ class Compilation(msgspec.Struct, frozen=True):
     graph: Path
     baked: Mapping[str, NDArray[Any]]
     optimization_level: int
+    counting: bool = False
+    """Whether it is built only to be inspected."""
 
 
-def compile_plan(job: Compilation, out: Path, report: Reporter, timings: TimingCache | None = None) -> int | None:
-    """Write the plan, and return the activation memory that its largest shape needs.
+class Compiled(msgspec.Struct):
+    activation_bytes: int | None = None
+    """What its largest shape needs."""
+    listings: list[str] = []
+    """The builder's lists of kernels."""
+    attention_layers: int = 0
+    flops: int | None = None
 
-    Where a fused attention kernel should exist it is demanded, so a build with no warning proves that it is in use.
+
+def compile_plan(job: Compilation, out: Path, report: Reporter, timings: TimingCache | None = None) -> Compiled:
+    """Write the plan. Where a fused attention kernel should exist, a build with no warning proves that it is in use.
+
+    For spelled-out attention the list of kernels is the proof. For the operator, TensorRT fails unless it can fuse.
     """
+    layers = sum(node.op_type == "Attention" for node in onnx.load(job.graph).graph.node)
+
+    def attempt(rewrite: Callable[[onnx.ModelProto], onnx.ModelProto]) -> Compiled:
+        model = as_initializers(rewrite(onnx.load(job.graph)), job.baked)
+        return _compile(job, model, out, report, timings, Compiled(attention_layers=layers))
+
     if expects_fused_attention(job.plan.precision, job.plan.network.head_sizes()):
+        if job.plan.target.backend == "rtx":  # the other builder's list has never been seen
+            with contextlib.suppress(BuildError):
+                compiled = attempt(spell_out_attention)
+                if {kinds_of(read_kernels(each)).get("attention", 0) for each in compiled.listings} == {layers}:
+                    return compiled
         try:
-            return _compile(job, out, report, timings, fused=True)
+            return attempt(lambda model: model)
         except BuildError as error:
             if "decomposable" not in str(error).lower():
                 raise
-            report(
-                "warning",
-                job.plan.part,
-                message="TensorRT has no fused attention for these ranges or this GPU, so the plan will be slower.",
-            )
-    return _compile(job, out, report, timings, fused=False)
+            warning = "TensorRT has no fused attention for these ranges or this GPU, so the plan will be slower."
+            report.warn(warning, job.plan.part)
+    return attempt(allow_unfused_attention)
 
 
-def _compile(job: Compilation, out: Path, report: Reporter, timings: TimingCache | None, fused: bool) -> int | None:
+def _compile(
+    job: Compilation, model: onnx.ModelProto, out: Path, report: Reporter, timings: TimingCache | None, found: Compiled
+) -> Compiled:
     trt = import_builder(job.plan.target)
-    activations: list[int] = []
 
-    def on_line(line: str) -> None:
-        print(line, flush=True)
-        activations.extend(map(int, re.findall(r"Total Activation Memory: (\d+)", line)))
+    def on_line(line: str, verbose: bool) -> None:
+        if not verbose:
+            print(line, flush=True)
+            for number in re.findall(r"Total Activation Memory: (\d+)", line):
+                found.activation_bytes = max(found.activation_bytes or 0, int(number))
+        elif line.startswith(HEADING):
+            found.listings.append(line)
 
     logger = logger_of(trt)
     logger.on_line = on_line
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    model = as_initializers(job.graph, job.baked)
-    if not fused:
-        allow_unfused_attention(model)
+    if job.counting:
+        _fix_lengths(model, job.plan)
     parse(parser, model, job.baked)
+    if job.counting:
+        found.flops = flops_in(trt, network)
     declare_formats(trt, network, job.plan.weight_inputs, job.plan.precision)
     config = _configure(trt, builder, job, logger)
     config.progress_monitor = monitor = make_monitor(
@@ -81,12 +109,23 @@ def _compile(job: Compilation, out: Path, report: Reporter, timings: TimingCache
         raise BuildError(f"TensorRT built no plan.\n{logger.reason()}")
     if timings:
         timings.merge(lambda stored: _merge_timings(config, cache, stored))
-    return max(activations, default=None)
+    return found
+
+
+def _fix_lengths(model: onnx.ModelProto, plan: Plan) -> None:
+    """For a plan of one shape, so that the parser can tell the shape of every layer."""
+    if all(bounds.min == bounds.max for profile in plan.profiles for bounds in profile.values()):
+        shapes = {tensor.name: tensor.shape(corner(plan.profiles[0], "opt")) for tensor in plan.inputs}
+        for value in model.graph.input:
+            for dim, length in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ()), strict=False):
+                dim.dim_value = length
 
 
 def _configure(trt: Any, builder: Any, job: Compilation, logger: Any) -> Any:
     config = builder.create_builder_config()
     config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
+    if job.counting or job.plan.target.backend == "rtx":
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     for ranges in job.plan.profiles:
         profile = builder.create_optimization_profile()
         for tensor in job.plan.inputs:
@@ -119,9 +158,8 @@ def _merge_timings(config: Any, cache: Any, stored: bytes) -> bytes:
     return bytes(cache.serialize())
 
 
-def as_initializers(graph: Path, weights: Collection[str]) -> onnx.ModelProto:
+def as_initializers(model: onnx.ModelProto, weights: Collection[str]) -> onnx.ModelProto:
     """Turn these inputs into initializers whose data comes from elsewhere. So protobuf's 2 GB is no limit."""
-    model = onnx.load(graph)
     for index in reversed(range(len(model.graph.input))):
         if model.graph.input[index].name in weights:
             value = model.graph.input.pop(index)
@@ -132,20 +170,6 @@ def as_initializers(graph: Path, weights: Collection[str]) -> onnx.ModelProto:
             tensor.data_location = onnx.TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value="weights")
     return model
-
-
-def expects_fused_attention(precision: str, head_sizes: Collection[int]) -> bool:
-    return precision != "fp32" and all(16 <= size <= 256 and size % 8 == 0 for size in head_sizes)
-
-
-def allow_unfused_attention(model: onnx.ModelProto) -> None:
-    """TensorRT refuses attention that has no fused kernel, unless the node allows it.
-
-    The attribute is added here and not by cleaning, because ONNX Runtime rejects it.
-    """
-    for node in model.graph.node:
-        if node.op_type == "Attention":
-            node.attribute.append(onnx.helper.make_attribute("TRT_decomposable", 1))
 
 
 def parse(parser: Any, model: onnx.ModelProto, weights: Mapping[str, NDArray[Any]]) -> None:

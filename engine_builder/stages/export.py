@@ -1,6 +1,12 @@
-"""Trace a network on the meta device and write it as ONNX, with each weight as a named input."""
+"""Trace a network on the meta device and write it as ONNX, with each weight as a named input.
 
+Each distinct block is traced once. Its nodes are copied for the others, which costs next to nothing.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -10,10 +16,13 @@ from engine_builder.networks.network import DTYPE_NAMES, Network, Tensor
 
 OPSET = 23
 """The first with native Attention, which TensorRT maps to its fused kernels."""
+_MARKERS = "blocks"
+ONNX_TYPES = {"fp16": "FLOAT16", "bf16": "BFLOAT16", "fp32": "FLOAT"}
 
 
 def export(network: Network, precision: str, out: Path) -> None:
     module = Flat(network).to(getattr(torch, DTYPE_NAMES[precision])).requires_grad_(False)
+    mark_blocks(module.inner, network.BLOCKS)
     inputs = network.inputs(precision)
     outputs = network.outputs(precision)
     example = tuple(
@@ -33,11 +42,15 @@ def export(network: Network, precision: str, out: Path) -> None:
             value.metadata_props.clear()
     _declare(list(graph.inputs), inputs)
     _declare(list(graph.outputs), outputs)
-    for name in list(graph.initializers):
-        weight = graph.initializers.pop(name)
-        weight.name = name.removeprefix("inner.")
+    weights = {}
+    for name, parameter in module.inner.named_parameters():
+        kind = ir.TensorType(ir.DataType[ONNX_TYPES[precision]])
+        weight = graph.initializers.pop(f"inner.{name}", None) or ir.Value(type=kind, shape=ir.Shape(parameter.shape))
+        weight.name = name
         weight.const_value = None
-        graph.inputs.append(weight)
+        weights[name] = weight
+    graph.inputs.extend(weights.values())
+    repeat_blocks(graph, weights)
     ir.save(exported.model, out)
 
 
@@ -45,3 +58,85 @@ def _declare(values: list[ir.Value], tensors: tuple[Tensor, ...]) -> None:
     for value, tensor in zip(values, tensors, strict=True):
         value.name = tensor.name
         value.shape = ir.Shape(tensor.dims)
+
+
+def mark_blocks(root: torch.nn.Module, classes: Collection[str]) -> None:
+    """The first block of a kind is traced between two markers, and each later one leaves one node that names it.
+
+    A block must return one tensor, shaped like its first argument.
+    """
+    traced: dict[str, str] = {}
+
+    def call(path: str, kind: str, forward: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
+        signature = kind + repr(given | {name: (value.dtype, value.shape) for name, value in tensors.items()})
+        if (first := traced.setdefault(signature, path)) != path:
+            return _marker("Repeat", list(tensors.values()), path=path, first=first)
+        given |= {name: _marker("Enter", [value], path=path) for name, value in tensors.items()}
+        result = forward(*(given[index] for index in range(len(args))), **{name: given[name] for name in kwargs})
+        return _marker("Leave", [result], path=path)
+
+    for path, block in root.named_modules():
+        if type(block).__name__ in classes:
+            marked = functools.partial(call, path, _settings_of(block), block.forward)
+            block.forward = functools.update_wrapper(marked, block.forward)
+
+
+def _settings_of(block: torch.nn.Module) -> str:
+    """A module's own text leaves out such things as its number of heads."""
+    plain = bool | int | float | str
+    values = [(name, value) for layer in block.modules() for name, value in vars(layer).items()]
+    return repr((block, [(name, value) for name, value in values if isinstance(value, plain)]))
+
+
+def _marker(name: str, inputs: list[torch.Tensor], **names: str) -> torch.Tensor:
+    like = inputs[0]
+    marker = torch.onnx.ops.symbolic(
+        f"{_MARKERS}::{name}", inputs, {**names}, dtype=like.dtype, shape=like.shape, version=1
+    )
+    return marker.to(like.device)
+
+
+def repeat_blocks(graph: ir.Graph, weights: Mapping[str, ir.Value]) -> None:
+    """The exporter keeps the order of the trace, so a block's nodes are those between its markers."""
+    entries: dict[str, list[ir.Value]] = {}
+    bodies: dict[str, list[ir.Node]] = {}
+    body: list[ir.Node] = []
+    markers = [node for node in graph if node.domain == _MARKERS]
+    for node in list(graph):
+        if node.domain != _MARKERS:
+            body.append(node)
+            continue
+        path = node.attributes["path"].as_string()
+        if node.op_type == "Enter":
+            if path not in entries:
+                body = []
+            entries.setdefault(path, []).append(node.outputs[0])
+        elif node.op_type == "Leave":
+            bodies[path] = [*body, node]
+        else:
+            first = node.attributes["first"].as_string()
+            copies: dict[Any, Any] = dict(zip(entries[first], node.inputs, strict=True))
+            for name in weights:
+                if name.startswith(f"{first}."):
+                    copies[weights[name]] = weights[path + name.removeprefix(first)]
+            *nodes, leave = bodies[first]
+            graph.insert_before(node, [_copy(each, copies, path) for each in nodes])
+            if not {use.node for entry in entries[first] for use in entry.uses()} <= set(nodes):
+                raise ValueError(f"the exporter has moved nodes out of {first}, so it cannot be repeated")
+            node.replace_input_with(0, copies[leave.inputs[0]])
+    for node in markers:
+        assert node.inputs[0] is not None
+        node.outputs[0].replace_all_uses_with(node.inputs[0])
+        graph.remove(node, safe=True)
+    graph.opset_imports.pop(_MARKERS, None)
+
+
+def _copy(node: ir.Node, copies: dict[Any, Any], path: str) -> ir.Node:
+    outputs = [ir.Value(name=f"{value.name}@{path}", type=value.type) for value in node.outputs]
+    inputs = [copies.get(value, value) for value in node.inputs]
+    copies.update(zip(node.outputs, outputs, strict=True))
+    return ir.Node(
+        node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=f"{node.name}@{path}"
+    )

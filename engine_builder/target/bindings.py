@@ -28,13 +28,14 @@ def logger_of(trt: Any) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: deque[tuple[int, str]] = deque(maxlen=32)
-            self.on_line: Callable[[str], None] | None = None
+            self.on_line: Callable[[str, bool], None] | None = None
+            """Takes each message, and whether it is a verbose one."""
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors.append((threading.get_ident(), message[:1000]))
-            if self.on_line and int(severity) <= int(trt.ILogger.INFO):
-                self.on_line(message)
+            if self.on_line:
+                self.on_line(message, int(severity) > int(trt.ILogger.INFO))
 
         def take(self) -> str:
             """The errors of this thread and of TensorRT's own. Another caller's are left for it."""

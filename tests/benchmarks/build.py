@@ -23,9 +23,13 @@ def main(work, models):
     shutil.rmtree(work / "usual")
     table, options = Table(), (*RANGES, "--cache-dir", work / "cache")
     cold = trt_build(first, *options)
-    table.row("First build: time", cold["seconds"], usual["seconds"], "s", 0.7)
+    table.row("First build: time", cold["seconds"], usual["seconds"], "s", 0.28)
     table.row("First build: peak RAM", cold["memory"], usual["memory"], "GB", 0.5)
     table.row("First build: disk", disk(work / "cache"), usual_disk, "GB", 0.4)
+    small = trt_build("sd15", *RANGES, "--swappable", "--cache-dir", work / "sd15", sample=False)["seconds"]
+    table.row("First swappable build: time", small, usual["seconds"], "s", 0.15)
+    large = trt_build("sdxl", "--backend", "rtx", "--swappable", "--cache-dir", work / "sdxl", sample=False)["seconds"]
+    table.row("The same for SDXL, against SD 1.5", large, small, "s", 2.5)
     tuned = trt_build(second, *options)
     assert "export" not in tuned["log"] and statuses(tuned)["vae_decoder"] == "cached" != statuses(tuned)["unet"]
     table.row("Second fine-tune: time", tuned["seconds"], usual["seconds"], "s", 0.3)

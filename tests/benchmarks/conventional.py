@@ -31,6 +31,9 @@ def ranges(rows, rest):
     return [(count, *tail) for count, tail in zip(rows, rest, strict=True)]
 
 
+UNET = {"sample": ranges((1, 2, 32), LATENTS), "time": [(1,)] * 3, "context": ranges((1, 2, 32), [(77, 768)] * 3)}
+
+
 def trace(module, examples, profile, path):
     axes = {
         name: {i: f"d{i}" for i in range(len(low)) if low[i] != high[i]} for name, (low, _, high) in profile.items()
@@ -55,8 +58,8 @@ def optimize(path, out):
     onnx.save(tidy(onnx.shape_inference.infer_shapes(folded)), out)
 
 
-def build(path, profile, out):
-    logger = trt.Logger(trt.Logger.ERROR)
+def build(path, profile, out, logger=None, configure=lambda config: None):
+    logger = logger or trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network, config, shapes = (
         builder.create_network(0),
@@ -68,6 +71,7 @@ def build(path, profile, out):
     for name, bounds in profile.items():
         shapes.set_shape(name, *bounds)
     config.add_optimization_profile(shapes)
+    configure(config)
     out.write_bytes(builder.build_serialized_network(network, config))
 
 
@@ -90,7 +94,7 @@ def main(model, out):
         "unet",
         lambda path: UNet2DConditionModel.from_pretrained(path, torch_dtype=torch.half),
         (torch.zeros(2, 4, 9, 9, **half), torch.zeros(1), torch.zeros(2, 77, 768, **half)),
-        {"sample": ranges((1, 2, 32), LATENTS), "time": [(1,)] * 3, "context": ranges((1, 2, 32), [(77, 768)] * 3)},
+        UNET,
     )
     make(
         "vae", AutoencoderKL.from_pretrained, (torch.zeros(1, 4, 4, 4, **half),), {"latent": ranges((1, 1, 4), LATENTS)}

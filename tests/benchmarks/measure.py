@@ -50,5 +50,9 @@ class Table:
         scale = {"GB": 1e9, "MB": 1e6, "ms": 1e-3, "us": 1e-6}.get(unit, 1)
         met = ours / theirs <= target
         self.missed |= not met
-        figures = " | ".join(f"{value / scale:.3g} {unit}" for value in (ours, theirs))
-        print(f"| {name} | {figures} | {ours / theirs:.2g} | {target}{'' if met else ' MISSED'} |", flush=True)
+        figures = " | ".join(f"{value / scale:.4g} {unit}" for value in (ours, theirs))
+        print(f"| {name} | {figures} | {ours / theirs:.3g} | {target}{'' if met else ' MISSED'} |", flush=True)
+
+    def none(self, name, *counts):
+        self.missed |= any(counts)
+        print(f"| {name} | {', '.join(map(str, counts))} | | | none{' MISSED' if any(counts) else ''} |", flush=True)

@@ -43,7 +43,7 @@ def lora_change(table, work, model):
             loaded.swap(loras=[lora])
             samples.append(time.perf_counter() - started)
     table.row(
-        "A rank-32 LoRA change, against a baked UNet build", statistics.median(samples), baked["seconds"], "s", 0.05
+        "A rank-32 LoRA change, against a baked UNet build", statistics.median(samples), baked["seconds"], "s", 0.023
     )
 
 

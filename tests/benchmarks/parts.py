@@ -1,6 +1,6 @@
 """What each part of SD 1.5 costs, for sizing a cluster: python -m tests.benchmarks.parts [MODEL]
 
-One part is built at a time, for one GPU type. The plan's figures are from a second target, when the graph is cached.
+One part is built at a time, for one GPU type.
 """
 
 import re
@@ -14,13 +14,13 @@ from tests.support.models import write_folder
 
 
 def main(work, model):
-    print("| Part | Hash | Export | Baked plan | Its RAM | Its size | Swappable plan | Its size |\n" + "|---" * 8 + "|")
+    print("| Part | Hash | Baked plan | Its RAM | Its size | Swappable plan | Its size |\n" + "|---" * 7 + "|")
     for part in ("text_encoder", "unet", "vae_decoder", "vae_encoder"):
         request = (model, *RANGES, "--parts", part, "--cache-dir", work / "cache")
-        stages = dict(re.findall(r"(\w+) done in ([\d.]+) s", trt_build(*request, "--gpu", "sm86")["log"]))
         baked, swappable = (trt_build(*request, "--gpu", "sm89", *flags) for flags in ((), ["--swappable"]))
+        stages = dict(re.findall(r"(\w+) done in ([\d.]+) s", baked["log"]))
         sizes = [f"{result['engines'][part]['size'] / 1e6:.0f} MB" for result in (baked, swappable)]
-        cells = [f"{stages['hash']} s", f"{float(stages['export']) + float(stages['clean']):.0f} s"]
+        cells = [f"{stages['hash']} s"]
         cells += [f"{baked['seconds']:.0f} s", f"{baked['memory'] / 1e9:.1f} GB", sizes[0]]
         print("|", " | ".join([part, *cells, f"{swappable['seconds']:.0f} s", sizes[1]]), "|", flush=True)
 

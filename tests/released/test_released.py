@@ -1,5 +1,6 @@
 """What a release has stored must open in every later one. The archives and recipes here are never edited."""
 
+import dataclasses
 import json
 import tarfile
 from pathlib import Path
@@ -106,3 +107,21 @@ def test_recipes_keep_their_meaning():
     cells = expand(read_recipe(HERE / "matrix.toml"))
     assert len(cells) == 8 and cells[-1].gpu_type == "A100"
     assert cells[0].spec == eb.Spec("sd15", ranges=[512], exact=True, precision="fp16", backend="rtx", gpu="sm86,sm89")
+
+
+def test_released_plans_serve_wherever_nothing_is_built_and_a_build_says_why_it_replaces_them(stored, monkeypatch):
+    monkeypatch.setattr("engine_builder.target.machine.installed", lambda backend: Builder(backend, "1.7.1.116", 13))
+    spec = eb.Spec(stored / "bundle", parts="text_encoder", min_size=64, max_size=128, gpu="sm89")
+    cache = stored / "cache"
+    old = eb.find(spec, cache)["text_encoder"].key
+    assert eb.ensure(spec, cache, build=False)["text_encoder"].key == old
+    why = eb.explain(spec, cache)["text_encoder"]
+    assert (why.hit, why.nearest, list(map(str, why.differences))) == (False, old, ["plan revision 1 -> 2"])
+    remote = dataclasses.replace(spec, remote=str(stored / "remote"), allow_unsigned=True)
+    assert eb.push(remote, cache) == {"text_encoder": True}
+    assert eb.ensure(remote, stored / "other", build=False)["text_encoder"].key == old
+    monkeypatch.undo()
+    events = []
+    new = eb.ensure(spec, cache, on_event=events.append)["text_encoder"]
+    assert new.status == "built" and eb.find(spec, cache)["text_encoder"].key == new.key != old
+    assert "fewer kernels" in why.reason and any(event.message.startswith("building: ") for event in events)

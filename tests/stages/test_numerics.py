@@ -65,7 +65,7 @@ def test_the_graph_matches_torch(built, model, part, precision):
     values = [ort.OrtValue.ortvalue_from_numpy(read(name, weight)) for name, weight in weights.items()]
     options = ort.SessionOptions()
     options.add_external_initializers(list(weights), values)
-    session = ort.InferenceSession(as_initializers(engine.graph_path, weights).SerializeToString(), options)
+    session = ort.InferenceSession(as_initializers(onnx.load(engine.graph_path), weights).SerializeToString(), options)
     module = reference(model, part)
     for axes in SHAPES:
         inputs = {tensor.name: example(tensor, axes) for tensor in engine.inputs}

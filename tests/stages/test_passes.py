@@ -4,17 +4,17 @@ import onnx_graphsurgeon as gs
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from engine_builder.stages.compile import allow_unfused_attention, expects_fused_attention
-from engine_builder.stages.passes.drop_dead_nodes import drop_dead_nodes
-from engine_builder.stages.passes.drop_no_ops import drop_no_ops
-from engine_builder.stages.passes.fold_constants import fold_constants
-from engine_builder.stages.passes.join_siblings import join_siblings
-from engine_builder.stages.passes.merge_duplicates import merge_duplicates
-from engine_builder.stages.passes.promote_concats import promote_concats
-from engine_builder.stages.passes.split_sequences import split_sequences
+from engine_builder.stages.attention import allow_unfused_attention, expects_fused_attention
+from engine_builder.stages.clean import (
+    drop_dead_nodes,
+    drop_no_ops,
+    fold_constants,
+    merge_duplicates,
+    promote_concats,
+    split_sequences,
+)
 
 X = "float[1,2,4] x"
-LINEARS = "ta = Transpose<perm=[1,0]>(a) tb = Transpose<perm=[1,0]>(b) y = MatMul(x, ta) z = MatMul(x, tb)"
 
 
 def parse(body, inputs=X, outputs="float[1,2,4] y"):
@@ -87,13 +87,3 @@ def test_where_fused_attention_is_expected(precision, heads, fused):
     assert expects_fused_attention(precision, heads) == fused
     allow_unfused_attention(model)
     assert [attribute.name for attribute in model.graph.node[0].attribute] == ["TRT_decomposable"]
-
-
-def test_siblings_share_one_weight():
-    graph = parse(LINEARS, f"{X}, float[3,4] a, float[5,4] b", "float[1,2,3] y, float[1,2,5] z")
-    values = feeds(graph)
-    expected = run(graph, values)
-    assert join_siblings(graph) == {"a+1": ("a", "b")}
-    assert [(tensor.name, tensor.shape) for tensor in graph.inputs] == [("x", [1, 2, 4]), ("a+1", [8, 4])]
-    results = run(graph, {"x": values["x"], "a+1": np.concatenate([values["a"], values["b"]])})
-    np.testing.assert_allclose(np.concatenate(results, -1), np.concatenate(expected, -1), rtol=1e-5)

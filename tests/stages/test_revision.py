@@ -1,14 +1,16 @@
 """Cached graphs are found by revision, so a changed graph under the old revision would serve stale plans."""
 
 import hashlib
+from types import SimpleNamespace
 
 import onnx
 import pytest
 
-from engine_builder.resolve.jobs import GRAPH_REVISION, PLAN_REVISION
+from engine_builder.cache.store import Store
+from engine_builder.resolve.jobs import GRAPH_REVISION, PLAN_REVISION, graph_key
 from tests.support.models import write_controlnet
 
-FINGERPRINTS = {(1, 1): "7f7acba55c4b3f03"}
+FINGERPRINTS = {(1, 1): "7f7acba55c4b3f03", (1, 2): "FP0"}
 """By graph and plan revision. Add a line for a new revision; never change one that was released."""
 
 
@@ -59,14 +61,28 @@ OTHER_FINGERPRINTS = {
         "inpainting": "9b1a94cc71874738",
         "fp32": "e02fd43a8e65fbcc",
         "bf16": "d0fdad9d7b88ae21",
-    }
+    },
+    (1, 2): {
+        "SD 2 with a ControlNet": "FP1",
+        "SDXL": "FP2",
+        "SDXL, swappable": "FP3",
+        "SDXL with a ControlNet, swappable": "FP4",
+        "inpainting": "FP5",
+        "fp32": "FP6",
+        "bf16": "FP7",
+    },
 }
 
 
 @pytest.mark.parametrize("case", OTHERS)
-def test_so_do_those_of_every_other_family_network_and_precision(built, make_model, tmp_path, case):
+def test_so_do_those_of_every_other_family_network_and_precision(built, shared, make_model, tmp_path, case):
     kind, options = OTHERS[case]
     if "controlnets" in options:
         options = options | {"controlnets": [write_controlnet(tmp_path / "net", kind)]}
-    digest = digest_of(built(make_model(kind), **options).values())
-    assert digest == OTHER_FINGERPRINTS[GRAPH_REVISION, PLAN_REVISION][case]
+    engines = built(make_model(kind), **options).values()
+    if "swappable" not in options:  # plan revision 1 compiled the exported graph as it was
+        store = Store(shared / "cache")
+        blobs = (store.get(graph_key(engine.network, engine.precision)).blobs["graph"] for engine in engines)
+        exported = [SimpleNamespace(graph_path=store.blobs / blob.name, weight_inputs=()) for blob in blobs]
+        assert digest_of(exported) == OTHER_FINGERPRINTS[GRAPH_REVISION, 1][case]
+    assert digest_of(engines) == OTHER_FINGERPRINTS[GRAPH_REVISION, PLAN_REVISION][case]

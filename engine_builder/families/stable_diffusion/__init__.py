@@ -1,22 +1,12 @@
 """Stable Diffusion 1.x, 2.x and XL, as they were published."""
 
-from typing import Any
+from msgspec.structs import replace
 
-from engine_builder.families.family import ASSUMED, Settings
-from engine_builder.families.stable_diffusion.definition import StableDiffusion
+from engine_builder.families.stable_diffusion.definition import StableDiffusion, published_settings
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.network import Range
 from engine_builder.networks.unet import UNet
 from engine_builder.networks.vae import VaeDecoder, VaeEncoder
-
-
-def _settings(scheduler: str, latent_scale: float = 0.18215, **changes: Any) -> Settings:
-    """The noise schedule that every Stable Diffusion was trained with, as a diffusers config."""
-    schedule = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "num_train_timesteps": 1000}
-    sampling = {"steps_offset": 1, "skip_prk_steps": True, "set_alpha_to_one": False, "clip_sample": False}
-    config = {"_class_name": scheduler, "prediction_type": "epsilon", **schedule, **sampling, **changes, ASSUMED: True}
-    return Settings(scheduler=config, latent_scale=latent_scale)
-
 
 _CLIP_L = Clip(hidden_size=768, intermediate_size=3072, num_attention_heads=12)
 _VAE = {"vae_decoder": VaeDecoder(layers_per_block=2), "vae_encoder": VaeEncoder(layers_per_block=2)}
@@ -27,7 +17,25 @@ SD1 = StableDiffusion(
     repository="stable-diffusion-v1-5/stable-diffusion-v1-5",
     networks={"text_encoder": _CLIP_L, "unet": UNet(cross_attention_dim=768), **_VAE},
     sides=Range(256, 512, 1024),
-    settings=_settings("PNDMScheduler"),
+    settings=published_settings("PNDMScheduler"),
+    miniature={
+        "text_encoder": Clip(
+            hidden_size=128, intermediate_size=256, num_attention_heads=2, num_hidden_layers=2, vocab_size=512
+        ),
+        "unet": UNet(
+            block_out_channels=(80, 160),
+            down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+            attention_head_dim=(2, 2),
+            transformer_layers_per_block=(1, 1),
+            layers_per_block=1,
+            cross_attention_dim=128,
+            norm_num_groups=8,
+        ),
+        **{
+            part: replace(vae, block_out_channels=(16, 16, 32, 32), layers_per_block=1, norm_num_groups=8)
+            for part, vae in _VAE.items()
+        },
+    },
 )
 SD2 = StableDiffusion(
     alias="sd21",
@@ -41,7 +49,7 @@ SD2 = StableDiffusion(
         **_VAE,
     },
     sides=Range(512, 768, 1024),
-    settings=_settings("DDIMScheduler", prediction_type="v_prediction"),
+    settings=published_settings("DDIMScheduler", prediction_type="v_prediction"),
 )
 SDXL = StableDiffusion(
     alias="sdxl",
@@ -71,7 +79,7 @@ SDXL = StableDiffusion(
         **_VAE,
     },
     sides=Range(512, 1024, 1536),
-    settings=_settings("EulerDiscreteScheduler", 0.13025, timestep_spacing="leading"),
+    settings=published_settings("EulerDiscreteScheduler", 0.13025, timestep_spacing="leading"),
     vae_overflows=True,
 )
 MEMBERS = (SD1, SD2, SDXL)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import read_config, read_json, read_model_params
-from engine_builder.families.family import SCHEDULER, Checkpoint, Family, Settings
+from engine_builder.families.family import ASSUMED, SCHEDULER, Checkpoint, Family, Settings
 from engine_builder.families.signs import kind_of
 from engine_builder.families.stable_diffusion import variants
 from engine_builder.families.stable_diffusion.folder_configs import configs_of
@@ -291,3 +291,11 @@ def published_name(name: str, part: str) -> str:
         for old, new in _OLD_VAE_NAMES.items():
             name = name.replace(old, new)
     return name
+
+
+def published_settings(scheduler: str, latent_scale: float = 0.18215, **changes: Any) -> Settings:
+    """The noise schedule that every Stable Diffusion was trained with, as a diffusers config."""
+    schedule = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "num_train_timesteps": 1000}
+    sampling = {"steps_offset": 1, "skip_prk_steps": True, "set_alpha_to_one": False, "clip_sample": False}
+    config = {"_class_name": scheduler, "prediction_type": "epsilon", **schedule, **sampling, **changes, ASSUMED: True}
+    return Settings(scheduler=config, latent_scale=latent_scale)

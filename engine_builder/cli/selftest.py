@@ -1,0 +1,48 @@
+"""``trt-build selftest``."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import click
+import msgspec
+
+from engine_builder.bench.checks import self_test
+from engine_builder.cli.bench import print_records
+from engine_builder.cli.options import json_option, runtime_option
+from engine_builder.cli.output import print_json, print_table, progress
+from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
+from engine_builder.core.writing import DRAFTS, write_whole
+from engine_builder.spec import BACKENDS
+from engine_builder.target.fit import gpu_to_run_on
+
+
+@click.command()
+@click.option("--full", is_flag=True, help="Also time a full-size model, beside PyTorch. It needs 8 GB of disk.")
+@click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="The builder to try. Default: auto.")
+@click.option("--device", type=click.IntRange(0, 1023), default=0, help="Which GPU, in CUDA's order. Default: 0.")
+@click.option("--out", type=click.Path(path_type=Path, dir_okay=False), default="selftest.json", show_default=True)
+@runtime_option
+@json_option
+def selftest(full: bool, backend: str, device: int, out: Path, runtime: str, as_json: bool) -> int:
+    """Build small random models, run them on the GPU, and write a report to attach to a bug."""
+    if not os.access(out.parent, os.W_OK):
+        raise InputError(f"--out {out} must be in a folder that you can write to.")
+    if runtime == "tensorrt":
+        gpu_to_run_on(device)
+    with progress() as listener, tempfile.TemporaryDirectory(prefix="trt-build-selftest-") as work:
+        DRAFTS.add(Path(work))
+        report = self_test(Path(work), runtime, {"backend": backend, "device": device}, full, Reporter(listener))
+    write_whole(out, msgspec.json.format(msgspec.json.encode(report)))
+    failed = sum(not check.ok for check in report.checks)
+    if as_json:
+        print_json(report)
+    else:
+        rows = [("ok" if check.ok else "FAILED", check.variant, check.name, check.detail) for check in report.checks]
+        print_table(("", "Plans", "Check", ""), rows)
+        if report.records:
+            print_records(report.records)
+        where = "The graphs ran on the CPU; the plans did not run. " if runtime == "onnx" else ""
+        click.echo(f"{len(report.checks) - failed} passed, {failed} failed. {where}Wrote {out}.")
+    return int(bool(failed))

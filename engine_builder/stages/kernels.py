@@ -1,0 +1,87 @@
+"""What a GPU would run, from the list of kernels that TensorRT's builder logs. These are counts, and not times."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from engine_builder.core.errors import BuildError
+
+HEADING = "Layers:"
+_KERNEL = re.compile(r"^Name: (.*?), LayerType: (\w+), (.*)$", re.MULTILINE)
+_TENSOR = re.compile(r"Name: ([^,]*), [^{}]*?Dimensions: \[([-\d,]*)\][^{}]*?Datatype: (\w+)")
+_COPY = re.compile(r"__myl_(Move|Resh|Tran|Slic)+_")
+"""A generated kernel is named for the first four letters of each operation in it."""
+_NO_WORK = ("NoOp", "signal", "wait", "shape_call")
+_BYTES = {"Half": 2, "BFloat16": 2, "Float": 4, "Int32": 4, "Int64": 8, "Int8": 1, "UInt8": 1, "Bool": 1, "FP8": 1}
+_KINDS = {
+    "attention": r"(?i)kgen _\w*mha",
+    "convolution": r"correlation |CaskConvolution |kgen __myl_Corr",
+    "matmul": r"gemm |CaskGemm|\w+ __(myl_Fc|fc)",
+    "norm": r"kgen __myl_\w*(Gnor|Mean|Sqrt)",
+    "scalar": r"(cast|reshape) ",
+    "elementwise": r"kgen ",
+}
+
+
+class Kernel(msgspec.Struct, frozen=True):
+    name: str
+    kind: str
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    bytes: int | None
+    """Of its inputs, constants and outputs. None where a size is dynamic."""
+
+
+def read_kernels(log: str) -> list[Kernel]:
+    """From the message that starts with ``HEADING``."""
+    layers = _KERNEL.findall(log)
+    if not layers or not all("Inputs: [" in rest and "Outputs: [" in rest for _, _, rest in layers):
+        raise BuildError("this TensorRT does not list its kernels in a form that trt-build can read.")
+    kernels = []
+    for name, layer_type, rest in layers:
+        if layer_type not in _NO_WORK:
+            before, _, after = rest.partition("Outputs: [")
+            reads, writes = (tuple(tensor[0] for tensor in _TENSOR.findall(side)) for side in (before, after))
+            kernels.append(Kernel(name, _kind(name, layer_type, reads), reads, writes, _bytes(rest)))
+    return kernels
+
+
+def _kind(name: str, layer_type: str, reads: tuple[str, ...]) -> str:
+    if _COPY.match(name) or layer_type in ("Reformat", "Shuffle"):
+        return "copy" if reads else "fill"
+    return next((kind for kind, sign in _KINDS.items() if re.match(sign, f"{layer_type} {name}")), "other")
+
+
+def _bytes(description: str) -> int | None:
+    total = 0
+    for _, dims, kind in _TENSOR.findall(description):
+        if "-" in dims or kind not in _BYTES:
+            return None
+        total += math.prod(int(length) for length in dims.split(",") if length) * _BYTES[kind]
+    return total
+
+
+def kinds_of(kernels: list[Kernel]) -> dict[str, int]:
+    return dict(Counter(kernel.kind for kernel in kernels).most_common())
+
+
+def flops_in(trt: Any, network: Any) -> int | None:
+    """Of a parsed network's convolutions, matrix products and attention, at two for each multiply-add."""
+    products = list(_products(trt, network))
+    return None if any(min(lengths) < 0 for lengths in products) else 2 * sum(map(math.prod, products))
+
+
+def _products(trt: Any, network: Any) -> Iterator[tuple[int, ...]]:
+    for layer in map(network.get_layer, range(network.num_layers)):
+        kind = layer.type.name
+        if kind == "CONVOLUTION":
+            layer.__class__ = trt.IConvolutionLayer
+            yield (*layer.get_output(0).shape, layer.get_input(0).shape[1] // layer.num_groups, *layer.kernel_size_nd)
+        elif kind == "MATRIX_MULTIPLY":
+            yield (*layer.get_output(0).shape, layer.get_input(0).shape[-1])
+        elif kind == "ATTENTION_INPUT":
+            yield (2, *layer.get_input(0).shape, layer.get_input(1).shape[-2])

@@ -1,0 +1,127 @@
+"""Rewrites that leave TensorRT fewer kernels to run. Each stays only while ``trt-build inspect`` shows that it helps.
+
+They come after plugins, which so see the graph as it was exported. A pattern that a plugin has changed is left alone.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from engine_builder.plans.plan import WeightInput
+from engine_builder.stages.edits import add, lengths_of, maker, reader, replace_uses, weight_shape
+from engine_builder.stages.token_rows import TO_IMAGE, TO_TOKENS, tokens_as_rows
+
+Sources = dict[str, tuple[str, ...]]
+
+
+def tune(path: Path, weights: Collection[str], swappable: bool) -> tuple[WeightInput, ...]:
+    """Rewrite the file in place. A swappable graph takes its weights as the kernels read them: returns how."""
+    model = onnx.load(path)
+    graph = gs.import_onnx(model)
+    sources = {name: (name,) for name in weights} | (join_siblings(graph) if swappable else {})
+    project_linearly(graph)
+    tokens_as_rows(graph, by_width=not swappable)
+    if swappable:
+        gather_gates(graph)
+        declare_views(graph)
+    onnx.save(gs.export_onnx(graph, ir_version=model.ir_version), path)
+    # HWC8 pads channels to a multiple of 8, so the few small convolutions that would need padding stay as they are.
+    return tuple(
+        WeightInput(each.name, sources[each.name], tuple(each.shape), len(each.shape) == 4 and each.shape[1] % 8 == 0)
+        for each in graph.inputs
+        if swappable and each.name in sources
+    )
+
+
+def project_linearly(graph: gs.Graph) -> None:
+    """SD 1 enters and leaves a transformer through 1x1 convolutions. As linear layers, they work on its tokens."""
+
+    def linear(tokens: gs.Tensor, conv: gs.Node, into: gs.Tensor | None = None) -> gs.Tensor:
+        _, weight, bias = conv.inputs
+        matrix = add(graph, "Transpose", add(graph, "Reshape", weight, list(weight.shape[:2])), perm=[1, 0])
+        return add(graph, "Add", add(graph, "MatMul", tokens, matrix), bias, into=into)
+
+    for conv in [node for node in graph.nodes if _is_pointwise(node)]:
+        (result,) = conv.outputs
+        if (turn := reader(result, "Transpose", perm=TO_TOKENS)) and (view := reader(turn.outputs[0], "Reshape")):
+            if len(lengths_of(view)) == 3:
+                turned = add(graph, "Transpose", conv.inputs[0], perm=TO_TOKENS)
+                linear(add(graph, "Reshape", turned, view.inputs[1]), conv, view.outputs[0])
+        elif (turn := maker(conv.inputs[0], "Transpose", perm=TO_IMAGE)) and (view := maker(turn.inputs[0], "Reshape")):
+            grid = add(graph, "Reshape", linear(view.inputs[0], conv), view.inputs[1])
+            add(graph, "Transpose", grid, perm=TO_IMAGE, into=result)
+    graph.cleanup().toposort()
+
+
+def _is_pointwise(node: gs.Node) -> bool:
+    """And square, so that the shapes around it hold on both sides."""
+    shape = weight_shape(node.inputs[1]) if node.op == "Conv" and len(node.inputs) == 3 else ()
+    plain = node.attrs.get("group", 1) == 1 and not any(node.attrs.get("pads", ()))
+    return bool(shape) and shape[1:] == (shape[0], 1, 1) and plain and math.prod(node.attrs.get("strides", ())) == 1
+
+
+def join_siblings(graph: gs.Graph) -> Sources:
+    """Give the layers that read the time embedding one weight, as TensorRT does itself when weights are baked.
+
+    Q, K and V are no ``Gemm`` yet, and stay apart: attention would need a copy of each piece of a joined result.
+    Returns each new input's name, with the weights to join into it.
+    """
+    groups: dict[str, list[gs.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        is_linear = node.op == "Gemm" and len(node.inputs) == 3 and node.attrs.get("transB") == 1
+        if is_linear and all(weight_shape(each) and not each.inputs for each in node.inputs[1:]):
+            groups[repr((node.inputs[0].name, sorted(node.attrs.items())))].append(node)
+    joined: Sources = {}
+
+    def join(tensors: list[gs.Variable]) -> gs.Variable:
+        shape = [sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:]]
+        graph.inputs.append(gs.Variable(f"{tensors[0].name}+{len(tensors) - 1}", tensors[0].dtype, shape))
+        joined[graph.inputs[-1].name] = tuple(tensor.name for tensor in tensors)
+        return graph.inputs[-1]
+
+    for nodes in (nodes for nodes in groups.values() if len(nodes) > 1):
+        weights = [join([node.inputs[index] for node in nodes]) for index in (1, 2)]
+        whole = add(graph, "Gemm", nodes[0].inputs[0], *weights, **nodes[0].attrs)
+        start = 0
+        for node in nodes:
+            end = start + node.inputs[1].shape[0]
+            add(graph, "Slice", whole, [start], [end], [1], into=node.outputs[0])
+            start = end
+    graph.cleanup().toposort()
+    replaced = {name for names in joined.values() for name in names}
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs or tensor.name not in replaced]
+    return joined
+
+
+def gather_gates(graph: gs.Graph) -> None:
+    """A gated layer's halves, as two of one axis. Its kernel then takes their tensor once, and not for each half."""
+    for split in [node for node in graph.nodes if node.op == "Split" and node.attrs.get("axis") == -1]:
+        sizes = split.inputs[-1].values.tolist() if isinstance(split.inputs[-1], gs.Constant) else []
+        if maker(split.inputs[0], "Gemm") and len(sizes) == 2 and sizes[0] == sizes[1]:
+            halves = add(graph, "Reshape", split.inputs[0], [-1, 2, sizes[0]])
+            for index, half in enumerate(list(split.outputs)):
+                add(
+                    graph,
+                    "Gather",
+                    halves,
+                    gs.Constant(f"{half.name}_index", np.array(index, np.int64)),
+                    axis=1,
+                    into=half,
+                )
+    graph.cleanup().toposort()
+
+
+def declare_views(graph: gs.Graph) -> None:
+    """Take each weight in the shape in which it is read. TensorRT would run a kernel to reshape an input."""
+    for weight in filter(weight_shape, graph.inputs):
+        if (view := reader(weight, "Reshape")) and (shape := weight_shape(view.outputs[0])) and min(shape) > 0:
+            weight.shape = list(shape)
+            replace_uses(view.outputs[0], weight)
+        elif (layer := reader(weight, "Gemm")) and layer.inputs[-1] is weight and len(weight.shape) == 1:
+            weight.shape = [1, *weight.shape]
+    graph.cleanup().toposort()

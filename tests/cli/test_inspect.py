@@ -1,0 +1,94 @@
+"""``inspect`` on real builds of a small model, which also holds each gain of the tuning."""
+
+import lzma
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec.structs import replace
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import engine_builder as eb
+from engine_builder.bench.inspection import copies_for_attention
+from engine_builder.bench.random_models import write_random_model
+from engine_builder.core.events import Reporter
+from engine_builder.families.registry import FAMILIES
+from engine_builder.networks.flat import Flat
+from engine_builder.resolve.children import GRAPH, compile_graph
+from engine_builder.resolve.jobs import resolve, shipped_path
+from engine_builder.stages import compile as compiling
+from engine_builder.stages.kernels import kinds_of, read_kernels
+from tests.support.command import run, run_json
+
+FAMILY = FAMILIES["sd15"]
+OPTIONS = ("--parts", "unet", "--gpu", "sm89", "--min", 64, "--opt", 256, "--max", 512, "--batch", 2)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    checkpoint = replace(FAMILY.published("small"), networks=FAMILY.miniature)
+    return write_random_model(checkpoint, tmp_path_factory.mktemp("small"), 0)
+
+
+def compiled_here(small, folder, monkeypatch, **options):
+    """A real build of one part in this process. Returns its list of kernels, and its warnings."""
+    spec = eb.Spec(small, gpu="sm89", swappable=True, **{"parts": "unet", "opt_size": 256, **options})
+    (job,) = resolve(spec, lambda question, files, kind, compute: compute(), download=False).jobs.values()
+    (folder / GRAPH).write_bytes(lzma.decompress(shipped_path(job.graph_key).read_bytes()))
+    results, events, original = [], [], compiling.compile_plan
+    monkeypatch.setattr(compiling, "compile_plan", lambda *args: results.append(original(*args)) or results[-1])
+    compile_graph(Reporter(events.append), job, folder, folder, {})
+    return results[0].listings[-1], [event.message for event in events if event.kind == "warning"]
+
+
+def test_counts_and_gains(small, tmp_path, monkeypatch):
+    result = run_json("inspect", small, *OPTIONS, "--size", "256x192", "--against", "swappable")
+    baked, swappable = result["parts"]["unet"], result["against"]["unet"]
+    assert "not times" in result["note"] and run_json("ls")["entries"] == []
+    network, axes = FAMILY.miniature["unet"], {"batch": 2, "width": 256, "height": 192, "tokens": 77}
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
+        Flat(network)(*(torch.zeros(tensor.shape(axes), device="meta") for tensor in network.inputs("fp32")))
+    for each in (baked, swappable):
+        assert each["shape"] == axes and each["flops"] == counter.get_total_flops()
+        assert (each["fused_attention"], each["unfused_attention"], each["attention_copies"]) == (8, 0, 0)
+        assert each["kernels"] == sum(each["kinds"].values()) and each["activation_bytes"] > 0
+    assert swappable["weight_copies"] <= 1  # the first convolution's, whose 4 channels no packed format takes
+    assert 1 < swappable["bytes_moved"] / baked["bytes_moved"] < 1.25
+    # The same graph as it was exported, with the operator.
+    monkeypatch.setattr("engine_builder.stages.tune.project_linearly", lambda graph: None)
+    monkeypatch.setattr("engine_builder.stages.tune.tokens_as_rows", lambda graph, by_width: None)
+    monkeypatch.setattr(compiling, "spell_out_attention", lambda model: model)
+    dynamic = read_kernels(compiled_here(small, tmp_path, monkeypatch)[0])
+    assert len(copies_for_attention(dynamic)) == 4 * 8 and swappable["kernels"] <= len(dynamic) - 4 * 8
+    static = read_kernels(compiled_here(small, tmp_path, monkeypatch, static=True, opt_size="256x192")[0])
+    assert swappable["bytes_moved"] < sum(kernel.bytes for kernel in static)
+
+
+def test_the_table_and_bad_input(small):
+    shown = run("inspect", small, "--parts", "text_encoder", "--swappable", "--static", "--against", "sm86").stdout
+    assert "Fused attention       2" in shown and "Ratio" in shown and "not times" in shown
+    for args, message in {("--against", "quick"): "--against", ("--size", "1024"): "outside 64..512"}.items():
+        assert message in run("inspect", small, *OPTIONS, *args, status=2).stderr
+
+
+def test_the_parser_on_a_recorded_log():
+    """TensorRT-RTX 1.7.1 logged it for the start of SD 1.5's UNet, as exported and swappable, at 2 x 64 x 64."""
+    kernels = read_kernels(lzma.decompress(Path(__file__).with_name("kernels.txt.xz").read_bytes()).decode())
+    assert (len(kernels), kinds_of(kernels)["attention"], kinds_of(kernels)["convolution"]) == (121, 6, 16)
+    assert (kernels[0].kind, kernels[0].reads, kernels[0].bytes) == ("copy", ("conv_in.weight",), 2 * 2 * 320 * 4 * 9)
+    assert round(sum(kernel.bytes for kernel in kernels) / 1e6) == 1279
+
+
+@pytest.mark.parametrize("log", ["", "Layers:\nconv_in\nconv_out", "Layers:\nName: a, LayerType: kgen, In: []"])
+def test_a_log_in_another_form_is_named(log):
+    with pytest.raises(eb.BuildError, match="does not list its kernels in a form"):
+        read_kernels(log)
+
+
+def test_a_log_that_cannot_be_read_fails_no_build(small, tmp_path, monkeypatch):
+    """The operator is used then, for which a finished build is the proof."""
+    monkeypatch.setattr(compiling, "read_kernels", lambda log: read_kernels(""))
+    listing, warnings = compiled_here(small, tmp_path, monkeypatch, parts="text_encoder")
+    assert warnings == [] and kinds_of(read_kernels(listing))["attention"] == 2
+    assert "Softmax" not in listing

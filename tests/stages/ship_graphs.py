@@ -1,0 +1,52 @@
+"""Export the graphs that the package ships: python -m tests.stages.ship_graphs
+
+Those that it has already are kept, and any of another revision are removed.
+"""
+
+import json
+import lzma
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine_builder.core.writing import write_whole
+from engine_builder.families.registry import FAMILIES
+from engine_builder.networks.controlnet import ControlNet
+from engine_builder.resolve.children import exporter_versions
+from engine_builder.resolve.jobs import SHIPPED, graph_key, shipped_path
+from engine_builder.stages.clean import clean
+from engine_builder.stages.export import export
+
+
+def stock():
+    """Each family's parts, its inpainting UNet, its ControlNet, the UNet that takes one, and what selftest builds."""
+    found = []
+    for family in FAMILIES.values():
+        unet = family.networks["unet"]
+        relatives = [replace(unet, in_channels=9), replace(unet, residuals=True), ControlNet.like(unet)]
+        found += [(network, "fp16") for network in (*family.networks.values(), *relatives, *family.miniature.values())]
+        found += [(family.networks[part], precision) for part in family.AUTOENCODER for precision in ("bf16", "fp32")]
+    return list(dict.fromkeys(found))
+
+
+def exported(network, precision, folder):
+    export(network, precision, folder / "raw.onnx")
+    clean(folder / "raw.onnx", folder / "graph.onnx")
+    return folder / "graph.onnx"
+
+
+def main():
+    wanted = {shipped_path(graph_key(*pair)): pair for pair in stock()}
+    for path in set(SHIPPED.glob("*.xz")) - wanted.keys():
+        path.unlink()
+    write_whole(SHIPPED / "versions.json", json.dumps(exporter_versions(), indent=2).encode() + b"\n")
+    for path, (network, precision) in wanted.items():
+        if not path.exists():
+            with tempfile.TemporaryDirectory() as folder:
+                write_whole(path, lzma.compress(exported(network, precision, Path(folder)).read_bytes()))
+            print(path.name, type(network).__name__, precision, path.stat().st_size, flush=True)
+
+
+if __name__ == "__main__":
+    main()
