@@ -108,7 +108,8 @@ class TensorRtRunner:
     def _check_format(self, weight: WeightInput) -> None:
         formats = self._trt.TensorFormat
         found = self._engine.get_tensor_format(weight.name)
-        if found not in ((formats.HWC8, formats.HWC) if weight.channels_last else (formats.LINEAR,)):
+        unpadded = (formats.HWC,) if weight.channels_last and weight.shape[1] % 8 else (formats.HWC8, formats.HWC)
+        if found not in (unpadded if weight.channels_last else (formats.LINEAR,)):
             raise Error(
                 f"{self._plan.part}: the plan takes {weight.name} as {found}, which is not the layout it was built for."
             )

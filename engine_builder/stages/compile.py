@@ -184,13 +184,16 @@ def parse(parser: Any, model: onnx.ModelProto, weights: Mapping[str, NDArray[Any
 
 def declare_formats(trt: Any, network: Any, weight_inputs: Sequence[WeightInput], precision: str) -> None:
     """Fix the layout of every input and output, so that the builder is free to choose none of them."""
-    channels_last = {weight.name for weight in weight_inputs if weight.channels_last}
-    packed = trt.TensorFormat.HWC if precision == "fp32" else trt.TensorFormat.HWC8
+    formats = {
+        weight.name: trt.TensorFormat.HWC if precision == "fp32" or weight.shape[1] % 8 else trt.TensorFormat.HWC8
+        for weight in weight_inputs
+        if weight.channels_last
+    }
     for tensor in (
         *map(network.get_input, range(network.num_inputs)),
         *map(network.get_output, range(network.num_outputs)),
     ):
-        tensor.allowed_formats = 1 << int(packed if tensor.name in channels_last else trt.TensorFormat.LINEAR)
+        tensor.allowed_formats = 1 << int(formats.get(tensor.name, trt.TensorFormat.LINEAR))
 
 
 def make_monitor(trt: Any, on_progress: Callable[[str, float], None]) -> Any:

@@ -53,7 +53,7 @@ def test_counts_and_gains(small, tmp_path, monkeypatch):
         assert each["shape"] == axes and each["flops"] == counter.get_total_flops()
         assert (each["fused_attention"], each["unfused_attention"], each["attention_copies"]) == (8, 0, 0)
         assert each["kernels"] == sum(each["kinds"].values()) and each["activation_bytes"] > 0
-    assert swappable["weight_copies"] <= 1  # the first convolution's, whose 4 channels no packed format takes
+    assert swappable["weight_copies"] == 0
     assert 1 < swappable["bytes_moved"] / baked["bytes_moved"] < 1.25
     # The same graph as it was exported, with the operator.
     monkeypatch.setattr("engine_builder.stages.tune.project_linearly", lambda graph: None)

@@ -50,9 +50,8 @@ def make_module(flavor, file):
         "BuilderFlag",
         "ExecutionContextAllocationStrategy",
     ]
-    for name in enums + ["ComputeCapability", "CudaGraphStrategy", "DynamicShapesKernelSpecializationStrategy"] * (
-        flavor == "tensorrt_rtx"
-    ):
+    rtx = ["ComputeCapability", "CudaGraphStrategy", "DynamicShapesKernelSpecializationStrategy", "ProfilingVerbosity"]
+    for name in enums + rtx * (flavor == "tensorrt_rtx"):
         setattr(module, name, Strict(flavor, name, getattr(real, name)))
     module.Builder = lambda logger: Strict(flavor, "Builder", building.Builder(flavor, logger))
     module.OnnxParser = lambda network, logger: Strict(flavor, "OnnxParser", building.Parser(network._inner, logger))

@@ -21,6 +21,7 @@ class Listing(real.ILogger):
 
     def log(self, severity, message):
         for name, dims, rest in _TENSOR.findall(message):
+            rest = rest.replace("Non-vectorized channel-last", "(kHWC)")  # it has no short name in 16 bits
             (layout,) = set(re.findall(r"\(k(\w+)\)", rest))
             ranges = [tuple(map(numbers, shapes)) for shapes in _RANGES.findall(rest)]
             self.tensors[name] = {"dims": numbers(dims), "format": layout, "ranges": ranges}

@@ -41,6 +41,8 @@ def test_a_plan_is_as_we_describe_it_by_the_builders_own_log(gpu):
         for part in loaded.values():
             engine, axes = part.engine, corner(part.engine.profiles[0], "opt")
             ours = {tensor.name: (tensor.shape(axes), "LINEAR") for tensor in (*engine.inputs, *engine.outputs)}
-            ours |= {w.name: (w.shape, "HWC8" if w.channels_last else "LINEAR") for w in engine.weight_inputs}
+            for weight in engine.weight_inputs:
+                packed = weight.channels_last and ("HWC" if weight.shape[1] % 8 else "HWC8")
+                ours[weight.name] = (weight.shape, packed or "LINEAR")
             logged = part._runner._engine._inner.record["tensors"]
             assert {name: (tensor["dims"], tensor["format"]) for name, tensor in logged.items()} == ours
