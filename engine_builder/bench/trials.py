@@ -18,9 +18,9 @@ from engine_builder.runtime.reference import example_inputs
 def trials(loaded: Loaded, other: Path) -> Iterator[tuple[str, Callable[[], float]]]:
     """By name, in the order in which they must run. ``other`` is a second model to swap to."""
     for name, part in loaded.items():
-        for profile in part.engine.profiles:
-            for axes in _shapes(profile):
-                yield f"{name} at {_text(axes)}", functools.partial(_error, loaded, name, axes)
+        shapes = {_text(axes): axes for profile in part.engine.profiles for axes in _shapes(profile)}
+        for text, axes in shapes.items():
+            yield f"{name} at {text}", functools.partial(_error, loaded, name, axes)
     calls = "CUDA graph replays" if loaded.runtime == "tensorrt" else "repeated calls"
     yield f"{calls}, around a larger size", functools.partial(_replays, loaded)
     yield "two threads", functools.partial(_two_threads, loaded)
@@ -34,7 +34,7 @@ def _shapes(profile: Profile) -> list[dict[str, int]]:
     shapes = [corner(profile, which) for which in ("opt", "min", "max")]
     if "width" in profile:
         shapes.append(shapes[0] | {"width": profile["width"].min + 8, "height": profile["height"].min + 24})
-    return [axes for index, axes in enumerate(shapes) if axes not in shapes[:index]]
+    return shapes
 
 
 def _text(axes: Mapping[str, int]) -> str:

@@ -88,6 +88,7 @@ def prepare_graph(job: Job, scratch: Path, versions: dict[str, str]) -> Plan:
     if job.plugins:
         apply_plugins(scratch / GRAPH, job.network.KIND or job.part, job.plugins)
     load_libraries(job, scratch)
+    takes_hwc = job.target.backend == "rtx" and job.precision != "bf16"  # the other builder has not been tried
     return Plan(
         part=job.part,
         model=job.model,
@@ -98,7 +99,7 @@ def prepare_graph(job: Job, scratch: Path, versions: dict[str, str]) -> Plan:
         profiles=job.profiles,
         target=job.target,
         weights_digest=job.weights_digest,
-        weight_inputs=tune(scratch / GRAPH, job.network.weights(), job.swappable, job.target.backend),
+        weight_inputs=tune(scratch / GRAPH, job.network.weights(), job.swappable, takes_hwc),
         weight_bytes=job.network.weight_bytes(job.precision),
         activation_bytes=None,
         versions=versions,

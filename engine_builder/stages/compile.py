@@ -58,7 +58,8 @@ def compile_plan(job: Compilation, out: Path, report: Reporter, timings: TimingC
         if job.plan.target.backend == "rtx":  # the other builder's list has never been seen
             with contextlib.suppress(BuildError):
                 compiled = attempt(spell_out_attention)
-                if {kinds_of(read_kernels(each)).get("attention", 0) for each in compiled.listings} == {layers}:
+                fused = {kinds_of(read_kernels(each)).get("attention", 0) for each in compiled.listings}
+                if fused == {layers * len(job.plan.profiles)}:
                     return compiled
         try:
             return attempt(lambda model: model)

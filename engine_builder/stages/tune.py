@@ -19,7 +19,7 @@ from engine_builder.stages.token_rows import TO_IMAGE, TO_TOKENS, tokens_as_rows
 Sources = dict[str, tuple[str, ...]]
 
 
-def tune(path: Path, weights: Collection[str], swappable: bool, backend: str = "rtx") -> tuple[WeightInput, ...]:
+def tune(path: Path, weights: Collection[str], swappable: bool, any_channels: bool = False) -> tuple[WeightInput, ...]:
     """Rewrite the file in place. A swappable graph takes its weights as the kernels read them: returns how."""
     model = onnx.load(path)
     graph = gs.import_onnx(model)
@@ -30,8 +30,7 @@ def tune(path: Path, weights: Collection[str], swappable: bool, backend: str = "
         gather_gates(graph)
         declare_views(graph)
     onnx.save(gs.export_onnx(graph, ir_version=model.ir_version), path)
-    # HWC8 would pad the few small convolutions' channels. Only TensorRT-RTX is known to take HWC in every type.
-    multiple = 1 if backend == "rtx" else 8
+    multiple = 1 if any_channels else 8  # HWC8 would pad the channels of the few small convolutions
     return tuple(
         WeightInput(
             each.name, sources[each.name], tuple(each.shape), len(each.shape) == 4 and each.shape[1] % multiple == 0

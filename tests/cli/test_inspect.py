@@ -65,6 +65,11 @@ def test_counts_and_gains(small, tmp_path, monkeypatch):
     assert swappable["bytes_moved"] < sum(kernel.bytes for kernel in static)
 
 
+def test_a_plan_of_two_profiles_has_no_copies_either(small, tmp_path, monkeypatch):
+    listing, warnings = compiled_here(small, tmp_path, monkeypatch, opt_size=None, ranges=["64:96:128", "128:160:192"])
+    assert warnings == [] and copies_for_attention(read_kernels(listing)) == []
+
+
 def test_the_table_and_bad_input(small):
     shown = run("inspect", small, "--parts", "text_encoder", "--swappable", "--static", "--against", "sm86").stdout
     assert "Fused attention       2" in shown and "Ratio" in shown and "not times" in shown

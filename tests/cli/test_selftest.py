@@ -20,7 +20,7 @@ def test_on_the_cpu(tmp_path):
     report = json.loads(text)
     names = {(check["variant"], check["name"]) for check in report["checks"] if check["ok"]}
     assert len(names) == len(report["checks"]) > 40 and report["warnings"] == []
-    for name in ("two threads", "an image", "unet at batch 2, width 136, height 152, tokens 77"):
+    for name in ("two threads", "an image", "unet at batch 2, height 152, tokens 77, width 136"):
         assert {("baked", name), ("swappable", name)} <= names
     assert ("swappable", "a swap, and a swap back") in names and "tensorrt_rtx" in report["versions"]
     assert "the plans did not run" in done.stdout and "export" not in done.stderr and "CUDA" not in text

@@ -32,7 +32,7 @@ SD1 = StableDiffusion(
             norm_num_groups=8,
         ),
         **{
-            part: replace(vae, block_out_channels=(16, 32, 32, 32), layers_per_block=1, norm_num_groups=8)
+            part: replace(vae, block_out_channels=(16, 16, 32, 264), layers_per_block=1, norm_num_groups=8)
             for part, vae in _VAE.items()
         },
     },
