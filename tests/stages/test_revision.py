@@ -10,7 +10,7 @@ from engine_builder.cache.store import Store
 from engine_builder.resolve.jobs import GRAPH_REVISION, PLAN_REVISION, graph_key
 from tests.support.models import write_controlnet
 
-FINGERPRINTS = {(1, 1): "7f7acba55c4b3f03", (1, 2): "FP0"}
+FINGERPRINTS = {(1, 1): "7f7acba55c4b3f03", (1, 2): "31bfdeb6983d0504"}
 """By graph and plan revision. Add a line for a new revision; never change one that was released."""
 
 
@@ -63,12 +63,12 @@ OTHER_FINGERPRINTS = {
         "bf16": "d0fdad9d7b88ae21",
     },
     (1, 2): {
-        "SD 2 with a ControlNet": "FP1",
-        "SDXL": "FP2",
-        "SDXL, swappable": "FP3",
-        "SDXL with a ControlNet, swappable": "FP4",
-        "inpainting": "FP5",
-        "fp32": "FP6",
+        "SD 2 with a ControlNet": "67ff4bb97bdf2076",
+        "SDXL": "a1930af77be20554",
+        "SDXL, swappable": "dccfadcf3b7df463",
+        "SDXL with a ControlNet, swappable": "4b6e42f45954ddae",
+        "inpainting": "7574ed67bdac440c",
+        "fp32": "59353fcdd6fac92c",
         "bf16": "FP7",
     },
 }
