@@ -1,5 +1,6 @@
 """Download just the files that a request needs. This runs in a child process, so a cancel is immediate."""
 
+import inspect
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,11 +45,13 @@ def download(report: Reporter, repository: str, revision: str, needs: Needs, cac
     def get(name: str, part: str = "") -> None:
         if name not in listing:
             raise InputError(f"{repository} has no {name}, so it is not a whole model in diffusers' format.")
-        bar = _progress_bar(report, part, name)
+        takes_bar = "tqdm_class" in inspect.signature(hf_hub_download).parameters  # not the hub of transformers 4
+        bar = {"tqdm_class": _progress_bar(report, part, name)} if takes_bar else {}
         if part:
             report("started", part, "download", name)
-        hf_hub_download(repository, name, revision=commit, cache_dir=cache, tqdm_class=bar)
+        hf_hub_download(repository, name, revision=commit, cache_dir=cache, **bar)
         if part:
+            report("progress", part, "download", name, 1.0)
             report("finished", part, "download", name)
 
     get("model_index.json")
