@@ -69,7 +69,7 @@ OTHER_FINGERPRINTS = {
         "SDXL with a ControlNet, swappable": "4b6e42f45954ddae",
         "inpainting": "7574ed67bdac440c",
         "fp32": "59353fcdd6fac92c",
-        "bf16": "FP7",
+        "bf16": "3c45820c2a320f61",
     },
 }
 
