@@ -49,6 +49,8 @@ class Bundle(Engines):
         if merged and not is_own:
             report.warn(f"{spec.model} replaces the bundle's weights, and with them its --lora {merged[0]}.")
         checkpoint = super()._open(spec, report)
+        if spec.tokenizer and absolute(spec.tokenizer) == self._folder:  # its tokenizers are the model's own
+            checkpoint = replace(checkpoint, folder=self._folder)
         for lora in spec.loras if merged and is_own else ():
             if lora_digest(lora, self._store.memo) in self._index.lora_digests:
                 report.warn(f"--lora {lora.path} is merged into {self._folder} already, so it now counts twice.")

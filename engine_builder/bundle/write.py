@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import msgspec
@@ -57,7 +57,7 @@ def write_bundle(
             _copy_tokenizer(source, draft / name, padding_for(name, spec, checkpoint))
         for name, config in configs.items():
             _write_json(draft / name, config)
-        _write_weights(checkpoint, kept, spec.precision, draft)
+        _write_weights(checkpoint, kept, engines.keys(), spec.precision, draft)
         parts = {name: _copy_plan(engine, draft) for name, engine in engines.items()}
         paths = [path for path in sorted(draft.rglob("*")) if path.is_file() and path.name != "model_index.json"]
         files = {path.relative_to(draft).as_posix(): File(sha256_of(path), path.stat().st_size) for path in paths}
@@ -97,7 +97,9 @@ def _copy_tokenizer(source: Path, out: Path, padding: dict[str, str]) -> None:
 
 
 @needing_packages()
-def _write_weights(checkpoint: Checkpoint, parts: list[str], precision: str | None, draft: Path) -> None:
+def _write_weights(
+    checkpoint: Checkpoint, parts: list[str], planned: Collection[str], precision: str | None, draft: Path
+) -> None:
     """As they are built: in their part's precision, with any LoRA merged."""
     folders = subfolders(checkpoint.networks)
     for inner, last in {folders[part]: part for part in parts}.items():
@@ -115,6 +117,8 @@ def _write_weights(checkpoint: Checkpoint, parts: list[str], precision: str | No
         }
         kind = checkpoint.family.precision(checkpoint, last, precision)
         path = draft / inner / weight_file_names(checkpoint.networks[last])[0]
+        if kind == "bf16" and inner not in map(folders.get, planned):  # torch runs it, and should not get it rounded
+            kind = "fp32"
         read = Reader(kind)
         tensors = {name: as_tensor(read(name, weight), kind) for name, weight in weights.items()}
         try:

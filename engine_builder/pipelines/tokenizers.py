@@ -12,7 +12,7 @@ from engine_builder.checkpoints.folder import has_tokenizer, tokenizer_names
 from engine_builder.checkpoints.hub import Repository
 from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import Reporter
-from engine_builder.core.files import as_text
+from engine_builder.core.files import absolute, as_text
 from engine_builder.families.family import Checkpoint
 from engine_builder.model import locate
 from engine_builder.spec import Spec
@@ -21,7 +21,8 @@ from engine_builder.spec import Spec
 def padding_for(name: str, spec: Spec, checkpoint: Checkpoint) -> dict[str, str]:
     """With this, one ``--tokenizer`` serves any family."""
     part = next(part for part, tokenizer in checkpoint.family.TOKENIZERS.items() if tokenizer == name)
-    return checkpoint.family.padding(checkpoint.networks[part]) if spec.tokenizer else {}
+    is_foreign = spec.tokenizer and absolute(spec.tokenizer) != checkpoint.folder
+    return checkpoint.family.padding(checkpoint.networks[part]) if is_foreign else {}
 
 
 def tokenizer_folders(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dict[str, Path]:
