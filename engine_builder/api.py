@@ -14,7 +14,7 @@ from engine_builder.families.family import Checkpoint, Model
 from engine_builder.model import open_model
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.explanation import Explanation, explain_jobs
-from engine_builder.resolve.jobs import Resolved, lookup, lookup_any, resolve
+from engine_builder.resolve.jobs import Resolved, lookup_any, resolve
 from engine_builder.spec import RUNTIMES, Spec, check_choice, check_number, command_for, without_folders
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def ensure(
     store = Store(cache_dir)
     report = Reporter(on_event, cancel)
     resolved = resolve(spec, store.memo, download=build or bool(spec.remote), report=report)
-    found = _lookup_all(store, resolved, earlier=not (build or spec.remote))
+    found = _lookup_all(store, resolved, build=build or bool(spec.remote))
     if len(found) < len(resolved.jobs):
         from engine_builder.resolve.ensure import ensure_jobs
 
@@ -162,8 +162,8 @@ def find(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None = No
         resolved = resolve(spec, store.memo, download=False, report=Reporter(on_event))
     except CacheMissError:
         return None
-    current = _lookup_all(store, resolved, earlier=False)
-    found = current if len(current) == len(resolved.jobs) else _lookup_all(store, resolved, earlier=True)
+    current = _lookup_all(store, resolved, build=True)
+    found = current if len(current) == len(resolved.jobs) else _lookup_all(store, resolved, build=False)
     if store.root.is_dir():
         store.memo.save()  # a build often follows a miss, and should not read the weights again
     if len(found) < len(resolved.jobs):
@@ -188,9 +188,8 @@ def explain(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None =
     return explain_jobs(store, resolved.jobs.values())
 
 
-def _lookup_all(store: Store, resolved: Resolved, earlier: bool) -> dict[str, Engine]:
-    look = lookup_any if earlier else lookup
-    return {part: engine for part, job in resolved.jobs.items() if (engine := look(store, job))}
+def _lookup_all(store: Store, resolved: Resolved, build: bool) -> dict[str, Engine]:
+    return {part: engine for part, job in resolved.jobs.items() if (engine := lookup_any(store, job, build))}
 
 
 def _hand_over(store: Store, resolved: Resolved, found: dict[str, Engine], build: bool | None = None) -> Engines:

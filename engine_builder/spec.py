@@ -138,6 +138,7 @@ class Spec:
     exact: bool = False
     precision: str | None = None
     swappable: bool = False
+    split_weights: bool = False
     parts: str | Sequence[str] = ()
     revision: str | None = None
     vae: str | os.PathLike[str] | None = _option(None, path=True)
@@ -177,9 +178,11 @@ class Spec:
             check_choice(self.precision, "--precision", PRECISIONS)
         if self.prediction_type is not None:
             check_choice(self.prediction_type, "--prediction-type", PREDICTION_TYPES)
-        for flag in ("static", "exact", "swappable", "any_driver", "allow_unsigned"):
+        for flag in ("static", "exact", "swappable", "split_weights", "any_driver", "allow_unsigned"):
             if not isinstance(getattr(self, flag), bool):
                 raise InputError(f"{flag} must be true or false, not {getattr(self, flag)!r}.")
+        if self.split_weights and not self.swappable:
+            raise InputError("--split-weights needs --swappable. A baked plan lays its weights out by itself.")
         if self.revision is not None and not (
             isinstance(self.revision, str) and re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", self.revision)
         ):

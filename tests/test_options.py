@@ -37,6 +37,7 @@ CHANGES = {
 }
 CHANGE_NO_IMAGE = {
     *("min_size", "max_size", "opt_size", "ranges", "batch", "static", "exact", "swappable", "parts"),
+    "split_weights",
     *("backend", "gpu", "device", "any_driver", "optimization_level", "remote", "trust", "allow_unsigned"),
     "tokens",  # a prompt is whole, or is cut with a warning
 }

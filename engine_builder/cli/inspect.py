@@ -16,8 +16,9 @@ from engine_builder.spec import PRECISIONS, RTX_GPUS, Spec, check_choice, parse_
 
 _NOTE = "These are counts from the builder's list of kernels, and not times. Nothing was run."
 _CHANGES: dict[str, dict[str, Any]] = {
-    "baked": {"swappable": False},
+    "baked": {"swappable": False, "split_weights": False},
     "swappable": {"swappable": True},
+    "split": {"swappable": True, "split_weights": True},
     "static": {"static": True, "min_size": None, "max_size": None},
     "dynamic": {"static": False},
     **{name: {"precision": name} for name in PRECISIONS},

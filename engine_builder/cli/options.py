@@ -70,6 +70,7 @@ _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
     _flag("--exact", "Do not accept a cached plan that only covers these ranges."),
     click.option("--precision", metavar="|".join(PRECISIONS), help="Default: chosen for each part."),
     _flag("--swappable", "Plans that take weights at load, and serve every fine-tune."),
+    _flag("--split-weights", "Leaner swappable plans, which take some weights in halves."),
     click.option("--parts", metavar="A,B", help=f"Only these, of: {', '.join(PARTS)}."),
     click.option("--revision", metavar="NAME", help="Branch, tag or commit of a Hub model."),
     click.option("--vae", metavar="PATH", help="Another VAE: a folder or a file."),

@@ -18,13 +18,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar, cast
 
-from engine_builder.core.errors import BuildError, Error, is_out_of_memory, needing_packages
+from engine_builder.core.errors import BuildError, BuildMemoryError, Error, is_out_of_memory, needing_packages
 from engine_builder.core.events import Event, Reporter
 from engine_builder.core.files import as_text
 from engine_builder.core.writing import WriteError, write_whole
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_KILLED = -9
 _BOOT = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer)\n"
     "from engine_builder.core.child import serve; serve()"
@@ -57,7 +58,8 @@ def run_child(
         with contextlib.suppress(WriteError):
             write_whole(log, as_text(f"{message}\n\n").encode() + printed)
             message += f"\nLog: {log}"
-    raise BuildError(message)
+    lacked_memory = value == _KILLED or isinstance(value, BuildMemoryError)
+    raise (BuildMemoryError if lacked_memory else BuildError)(message)
 
 
 def _supervise(job: bytes, output: IO[bytes], report: Reporter) -> tuple[str, Any]:
@@ -101,7 +103,7 @@ def _read(process: "subprocess.Popen[bytes]", messages: "queue.SimpleQueue[tuple
 
 
 def _cause_of_death(status: int) -> str:
-    if status == -9:
+    if status == _KILLED:
         return "its process was killed, most likely for lack of memory. Free some."
     return f"its process crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})."
 
@@ -141,7 +143,7 @@ def _for_parent(error: Exception) -> Error:
     if isinstance(error, Error):
         return error
     if is_out_of_memory(error):
-        return BuildError("its process ran out of memory. Free some.")
+        return BuildMemoryError("its process ran out of memory. Free some.")
     return BuildError(f"{type(error).__name__}: {str(error).strip()[:1500]}")
 
 

@@ -33,6 +33,10 @@ class BuildError(Error):
     """A stage failed. Nothing was published for its part."""
 
 
+class BuildMemoryError(BuildError):
+    """A stage ran out of memory."""
+
+
 class CancelledError(Error):
     """The caller's ``cancel`` flag was set."""
 

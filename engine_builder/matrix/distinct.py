@@ -10,7 +10,7 @@ from engine_builder.core.errors import CacheMissError, Error
 from engine_builder.core.events import Event, Reporter
 from engine_builder.matrix.combinations import Combination
 from engine_builder.resolve.ensure import ensure_jobs
-from engine_builder.resolve.jobs import Job, lookup, lookup_any, resolve
+from engine_builder.resolve.jobs import Job, lookup, resolve
 from engine_builder.resolve.remotes import Puller, Pusher
 from engine_builder.spec import Spec
 
@@ -59,8 +59,9 @@ def outcome_of(
     """Where the part is. One that is cached is pushed, if that is asked. One that is missing waits for ``ensure``."""
     if job.awaits_download:
         return Outcome("missing")
-    engine = lookup(store, job) if actions.build else lookup_any(store, job)
-    wanted = [job] if actions.build or lookup(store, job) else [job, *job.earlier]
+    engine = lookup(store, job)
+    wanted = [job] if engine else job.accepted(actions.build)
+    engine = engine or next(filter(None, (lookup(store, each) for each in wanted[1:])), None)
     if (actions.push or not engine) and puller and (manifest := next(filter(None, map(puller.find, wanted)), None)):
         return Outcome("cached", manifest.key.id)
     if not (engine or ensure):

@@ -145,6 +145,8 @@ class Network(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     """Guidance needs two. Zero for a network that takes one image a call."""
     SHARED_INPUTS: ClassVar[tuple[str, ...]] = ()
     """Inputs for which one number may stand for all rows."""
+    GATED: ClassVar[bool] = False
+    """Whether it has layers that multiply one half of their result by the other."""
     BLOCKS: ClassVar[tuple[str, ...]] = ()
     """Classes of block that its module has many of. Each distinct one is traced once."""
 

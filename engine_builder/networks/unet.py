@@ -56,6 +56,7 @@ class Denoiser(Network, frozen=True):
     )
     AXES = ("batch", "width", "height", "tokens")
     SHARED_INPUTS = ("timestep",)
+    GATED = True
     BLOCKS = ("BasicTransformerBlock",)
 
     block_out_channels: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=4)] = (320, 640, 1280, 1280)

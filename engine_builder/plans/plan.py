@@ -17,6 +17,12 @@ class WeightInput(msgspec.Struct, frozen=True, array_like=True):
     shape: Shape
     channels_last: bool = False
 
+    @property
+    def rows(self) -> slice:
+        """Those of the joined weights that it takes. Only with ``split_weights`` may they be fewer than all."""
+        start, _, stop = self.name.partition("[")[2].removesuffix("]").partition(":")
+        return slice(int(start), int(stop)) if stop else slice(None)
+
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     part: str

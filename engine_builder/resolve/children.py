@@ -99,7 +99,7 @@ def prepare_graph(job: Job, scratch: Path, versions: dict[str, str]) -> Plan:
         profiles=job.profiles,
         target=job.target,
         weights_digest=job.weights_digest,
-        weight_inputs=tune(scratch / GRAPH, job.network.weights(), job.swappable, takes_hwc),
+        weight_inputs=tune(scratch / GRAPH, job.network.weights(), job.swappable, takes_hwc, job.split_weights),
         weight_bytes=job.network.weight_bytes(job.precision),
         activation_bytes=None,
         versions=versions,

@@ -14,7 +14,14 @@ from engine_builder.cache.collect import collect
 from engine_builder.cache.scratch import claim, scratch_folder
 from engine_builder.cache.store import DamageError, Store
 from engine_builder.core.child import run_child
-from engine_builder.core.errors import BuildError, CacheMissError, InputError, UnsupportedSystemError, needing_packages
+from engine_builder.core.errors import (
+    BuildError,
+    BuildMemoryError,
+    CacheMissError,
+    InputError,
+    UnsupportedSystemError,
+    needing_packages,
+)
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import sha256_of
 from engine_builder.core.units import format_bytes
@@ -49,7 +56,7 @@ def ensure_jobs(store: Store, spec: Spec, jobs: Collection[Job], build: bool, re
                     f"Cannot write to the cache at {store.folder}: {error.strerror}. Name another with --cache-dir."
                 ) from error
         for job in missing():
-            if engine := _without_building(store, [job] if build else [job, *job.earlier], puller):
+            if engine := _without_building(store, job.accepted(build), puller):
                 found[job.part] = engine
                 if build or puller:
                     claim(scratch, engine.key)
@@ -120,7 +127,7 @@ def _build(store: Store, job: Job, report: Reporter) -> Engine:
                     run_child(f"{job.part}: its trial", log, report, try_plan, job, plan, scratch / PLAN)
         except BuildError as error:
             check_unchanged(job.weights)  # a changed file is the likelier cause
-            if "memory. Free some." in str(error) and not job.swappable:
+            if isinstance(error, BuildMemoryError) and not job.swappable:
                 raise BuildError(f"{error}\nA --swappable plan needs far less.") from error
             raise
         check_unchanged(job.weights)

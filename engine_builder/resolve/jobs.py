@@ -48,6 +48,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     target: Target
     optimization_level: int
     swappable: bool
+    split_weights: bool = False
     weights: Weights = {}
     weights_digest: str | None = None
     plugins: tuple[Plugin, ...] = ()
@@ -77,8 +78,12 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def earlier(self) -> list["Job"]:
-        """The same, for the plans of earlier releases. They serve wherever nothing may be built."""
+        """The same, for the plans of earlier releases."""
         return [replace(self, revision=revision) for revision in EARLIER_PLANS]
+
+    def accepted(self, build: bool) -> list["Job"]:
+        """Whose plans will do, best first. An earlier release's serves wherever nothing may be built."""
+        return [self] if build else [self, *self.earlier]
 
     @property
     def key(self) -> Key:
@@ -86,6 +91,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         target = {name: value for name in _TARGET_FIELDS if (value := getattr(self.target, name)) is not None}
         variant = {"capabilities": self.target.capabilities, "driver": self.target.driver, "profiles": self.profiles}
         options = {"revision": self.revision or PLAN_REVISION, "swappable": self.swappable}
+        if self.split_weights:
+            options["split_weights"] = True
         if self.target.backend == "tensorrt":
             options["optimization_level"] = self.optimization_level
         identity = {
@@ -157,6 +164,7 @@ def resolve(
             target=target,
             optimization_level=spec.optimization_level,
             swappable=spec.swappable,
+            split_weights=spec.split_weights and network.GATED,
             weights=weights,
             weights_digest=weights_digest(weights, precision, remember, report, part) if weights else None,
             plugins=tuple(plugin for plugin in plugins if kind in plugin.parts),
@@ -216,9 +224,8 @@ def lookup(store: Store, job: Job) -> Engine | None:
     return None
 
 
-def lookup_any(store: Store, job: Job) -> Engine | None:
-    """Today's plan, or else an earlier release's."""
-    return next(filter(None, (lookup(store, each) for each in (job, *job.earlier))), None)
+def lookup_any(store: Store, job: Job, build: bool = False) -> Engine | None:
+    return next(filter(None, (lookup(store, each) for each in job.accepted(build))), None)
 
 
 def serving(job: Job, manifests: Iterable[Manifest]) -> list[Manifest]:

@@ -119,7 +119,9 @@ class Pusher:
         sent = {}
         for job in jobs:
             engine = lookup_any(store, job)
-            paths = (store.entries / each.key.group / f"{engine and engine.key}.json" for each in (job, *job.earlier))
+            paths = (
+                store.entries / each.key.group / f"{engine and engine.key}.json" for each in job.accepted(build=False)
+            )
             manifest = next(filter(None, map(store.read, paths)), None)
             if not manifest:
                 raise CacheMissError(f"{job.part} is not in the cache, so it cannot be pushed.")

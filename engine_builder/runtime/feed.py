@@ -30,9 +30,8 @@ class WeightFeed:
             if self._held.get(target.name) != sources:
                 pieces = [as_tensor(read(name, weights[name]), self._precision) for name in target.sources]
                 self._held.pop(target.name, None)
-                self._runner.set_weight(
-                    target, (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(target.shape)
-                )
+                whole = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+                self._runner.set_weight(target, whole[target.rows].view(target.shape))
                 self._held[target.name] = sources
                 written += 1
         if written:

@@ -31,6 +31,7 @@ class SpecBody(BaseModel):
     exact: bool = False
     precision: str | None = None
     swappable: bool = False
+    split_weights: bool = False
     parts: list[str] | str = []
     revision: str | None = None
     vae: str | None = None

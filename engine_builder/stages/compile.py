@@ -48,18 +48,18 @@ def compile_plan(job: Compilation, out: Path, report: Reporter, timings: TimingC
 
     For spelled-out attention the list of kernels is the proof. For the operator, TensorRT fails unless it can fuse.
     """
-    layers = sum(node.op_type == "Attention" for node in onnx.load(job.graph).graph.node)
 
     def attempt(rewrite: Callable[[onnx.ModelProto], onnx.ModelProto]) -> Compiled:
-        model = as_initializers(rewrite(onnx.load(job.graph)), job.baked)
-        return _compile(job, model, out, report, timings, Compiled(attention_layers=layers))
+        model = onnx.load(job.graph)
+        found = Compiled(attention_layers=sum(node.op_type == "Attention" for node in model.graph.node))
+        return _compile(job, as_initializers(rewrite(model), job.baked), out, report, timings, found)
 
     if expects_fused_attention(job.plan.precision, job.plan.network.head_sizes()):
         if job.plan.target.backend == "rtx":  # the other builder's list has never been seen
             with contextlib.suppress(BuildError):
                 compiled = attempt(spell_out_attention)
                 fused = {kinds_of(read_kernels(each)).get("attention", 0) for each in compiled.listings}
-                if fused == {layers * len(job.plan.profiles)}:
+                if fused == {compiled.attention_layers * len(job.plan.profiles)}:
                     return compiled
         try:
             return attempt(lambda model: model)

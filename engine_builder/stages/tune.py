@@ -19,7 +19,9 @@ from engine_builder.stages.token_rows import TO_IMAGE, TO_TOKENS, tokens_as_rows
 Sources = dict[str, tuple[str, ...]]
 
 
-def tune(path: Path, weights: Collection[str], swappable: bool, any_channels: bool = False) -> tuple[WeightInput, ...]:
+def tune(
+    path: Path, weights: Collection[str], swappable: bool, any_channels: bool = False, split: bool = False
+) -> tuple[WeightInput, ...]:
     """Rewrite the file in place. A swappable graph takes its weights as the kernels read them: returns how."""
     model = onnx.load(path)
     graph = gs.import_onnx(model)
@@ -27,6 +29,7 @@ def tune(path: Path, weights: Collection[str], swappable: bool, any_channels: bo
     project_linearly(graph)
     tokens_as_rows(graph, by_width=not swappable)
     if swappable:
+        sources |= split_gates(graph) if split else {}
         gather_gates(graph)
         declare_views(graph)
     onnx.save(gs.export_onnx(graph, ir_version=model.ir_version), path)
@@ -94,27 +97,50 @@ def join_siblings(graph: gs.Graph) -> Sources:
             end = start + node.inputs[1].shape[0]
             add(graph, "Slice", whole, [start], [end], [1], into=node.outputs[0])
             start = end
-    graph.cleanup().toposort()
-    replaced = {name for names in joined.values() for name in names}
-    graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs or tensor.name not in replaced]
+    _drop_replaced(graph, joined)
     return joined
+
+
+def _drop_replaced(graph: gs.Graph, sources: Sources) -> None:
+    graph.cleanup().toposort()
+    replaced = {name for names in sources.values() for name in names}
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs or tensor.name not in replaced]
+
+
+def _gates(graph: gs.Graph) -> list[tuple[gs.Node, gs.Node, int]]:
+    """Each linear layer whose result is split in two, with that split and the width of a half."""
+    found = []
+    for split in (node for node in graph.nodes if node.op == "Split" and node.attrs.get("axis") == -1):
+        sizes = split.inputs[-1].values.tolist() if isinstance(split.inputs[-1], gs.Constant) else []
+        if (layer := maker(split.inputs[0], "Gemm")) and len(sizes) == 2 and sizes[0] == sizes[1]:
+            found.append((layer, split, sizes[0]))
+    return found
+
+
+def split_gates(graph: gs.Graph) -> Sources:
+    """A gated layer as two products, with inputs of their own. The gate then fuses with them, as it does when baked."""
+    halves: Sources = {}
+    for layer, split, width in _gates(graph):
+        rows, *weights = layer.inputs
+        if layer.attrs != {"transB": 1} or any(each.inputs or not weight_shape(each) for each in weights):
+            continue
+        for start, result in zip((0, width), list(split.outputs), strict=True):
+            for weight in weights:
+                name = f"{weight.name}[{start}:{start + width}]"
+                graph.inputs.append(gs.Variable(name, weight.dtype, [width, *weight.shape[1:]]))
+                halves[name] = (weight.name,)
+            add(graph, "Gemm", rows, *graph.inputs[-len(weights) :], into=result, transB=1)
+    _drop_replaced(graph, halves)
+    return halves
 
 
 def gather_gates(graph: gs.Graph) -> None:
     """A gated layer's halves, as two of one axis. Its kernel then takes their tensor once, and not for each half."""
-    for split in [node for node in graph.nodes if node.op == "Split" and node.attrs.get("axis") == -1]:
-        sizes = split.inputs[-1].values.tolist() if isinstance(split.inputs[-1], gs.Constant) else []
-        if maker(split.inputs[0], "Gemm") and len(sizes) == 2 and sizes[0] == sizes[1]:
-            halves = add(graph, "Reshape", split.inputs[0], [-1, 2, sizes[0]])
-            for index, half in enumerate(list(split.outputs)):
-                add(
-                    graph,
-                    "Gather",
-                    halves,
-                    gs.Constant(f"{half.name}_index", np.array(index, np.int64)),
-                    axis=1,
-                    into=half,
-                )
+    for _, split, width in _gates(graph):
+        halves = add(graph, "Reshape", split.inputs[0], [-1, 2, width])
+        for index, half in enumerate(list(split.outputs)):
+            position = gs.Constant(f"{half.name}_index", np.array(index, np.int64))
+            add(graph, "Gather", halves, position, axis=1, into=half)
     graph.cleanup().toposort()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tensorrt_rtx as trt
 
-from engine_builder.stages.kernels import HEADING, read_kernels
+from engine_builder.stages.kernels import HEADING, kinds_of, read_kernels
 from tests.benchmarks import conventional
 from tests.benchmarks.build import RANGES
 from tests.benchmarks.measure import Table, trt_build
@@ -40,20 +40,27 @@ def main(work, args):
             conventional.main(write_folder(work / "model", "sd15"), work / "usual")
             args.onnx = work / "usual/unet.opt.onnx"
         for gpu in args.gpu.split(","):
-            options = ("--parts", "unet", "--gpu", gpu, "--against", "swappable", "--cache-dir", work / "cache")
-            result = trt_build("inspect", model, *(RANGES if model == "sd15" else ()), *options, sample=False)
+            options = ("--parts", "unet", "--gpu", gpu, "--cache-dir", work / "cache")
+            command = ("inspect", model, *(RANGES if model == "sd15" else ()), *options)
+            baked = trt_build(*command, sample=False)["parts"]["unet"]
+            result = trt_build(*command, "--swappable", "--against", "split", sample=False)
             name = f"{model}, {gpu}:"
-            baked, swappable = result["parts"]["unet"], result["against"]["unet"]
+            plans = {"swappable": result["parts"]["unet"], "split": result["against"]["unet"]}
             for field, target in (("bytes_moved", 1.12), ("activation_bytes", 1.1)):
-                table.row(f"{name} swappable {field}, against baked", swappable[field], baked[field], "MB", target)
+                for kind, plan in plans.items():
+                    table.row(f"{name} {kind} {field}, against baked", plan[field], baked[field], "MB", target)
             for field in ("attention_copies", "weight_copies", "unfused_attention"):
-                table.none(f"{name} {field}, baked and swappable", baked[field], swappable[field])
+                table.none(f"{name} {field}", *(plan[field] for plan in (baked, *plans.values())))
             if model == "sd15":
                 pinned = {name: [best] * 3 for name, (_, best, _) in conventional.UNET.items()}
                 dynamic, static = (
                     usual_kernels(args.onnx, gpu, each, work / "plan") for each in (conventional.UNET, pinned)
                 )
                 table.row(f"{name} baked kernels, against the recipe", baked["kernels"], len(dynamic), "", 0.95)
+                ours, theirs = baked["kinds"].get("scalar", 0), kinds_of(dynamic).get("scalar", 0)
+                table.row(
+                    f"{name} the same, less scalar steps", baked["kernels"] - ours, len(dynamic) - theirs, "", 0.95
+                )
                 moved = sum(kernel.bytes for kernel in static)
                 table.row(f"{name} baked bytes moved, against the recipe", baked["bytes_moved"], moved, "MB", 0.96)
     return table.missed

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 from engine_builder.families.registry import FAMILIES
+from engine_builder.plans.plan import WeightInput
 from engine_builder.resolve.jobs import graph_key, shipped_path
 from engine_builder.stages import tune
 from engine_builder.stages.attention import spell_out_attention
@@ -37,6 +38,7 @@ def values_for(network):
 
 def run(model, values, joined=None):
     values = values | {name: np.concatenate([values[each] for each in names]) for name, names in (joined or {}).items()}
+    values |= {name: values[name][WeightInput(name, (), ()).rows] for name in joined or ()}
     session = onnxruntime.InferenceSession(model.SerializeToString())
     feeds = {
         each.name: values[each.name].reshape(each.shape) if "." in each.name else values[each.name]
@@ -61,7 +63,7 @@ STEPS = [tune.join_siblings, tune.project_linearly, rows, tune.gather_gates, tun
     [
         ("unet", STEPS),
         ("unet", [tune.project_linearly, rows_by_width]),
-        ("unet", [rows]),
+        ("unet", [rows, tune.split_gates, tune.declare_views]),
         *((part, [rows, tune.declare_views]) for part in ("text_encoder", "vae_decoder")),
     ],
 )
