@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from engine_builder.plans.plan import Engine
     from engine_builder.resolve.explanation import Explanation
     from engine_builder.spec import Spec
+    from engine_builder.weights.held import InMemory
 
 __all__ = [
     "BuildError",
@@ -34,6 +35,7 @@ __all__ = [
     "Error",
     "Event",
     "Explanation",
+    "InMemory",
     "InputError",
     "NumericsError",
     "RemoteError",

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from engine_builder.addons.overlay import laid_over
 from engine_builder.cache.store import Store
-from engine_builder.core.errors import CacheMissError, DamagedEngineError, needing_packages
+from engine_builder.core.errors import CacheMissError, DamagedEngineError, InputError, needing_packages
 from engine_builder.core.events import Flag, Listener, Reporter
 from engine_builder.core.files import sha256_of
 from engine_builder.families.family import Checkpoint, Model
@@ -59,10 +60,12 @@ class Engines(Mapping[str, Engine]):
         *,
         on_event: Listener | None = None,
         eager: bool = False,
+        weights: Any = None,
     ) -> "Loaded":
         """Check the files and that the plans fit this machine, then load them. ``device`` defaults to the spec's.
 
         With ``eager``, TensorRT-RTX compiles a new shape's kernels before its first call, and not beside later ones.
+        ``weights`` are tensors in memory, by component, for swappable plans to take in place of the model's own.
         """
         from engine_builder.pipelines.loaded import Loaded
         from engine_builder.runtime.runtimes import OnnxRuntime, Runtime, TensorRtRuntime
@@ -77,9 +80,16 @@ class Engines(Mapping[str, Engine]):
             else TensorRtRuntime(self.values(), index, self.spec.any_driver, self._store, eager)
         )
         self._restore(on_event)
-        checkpoint = self._with_weights(runtime, report)
+        spec = self.spec
+        if weights is None:
+            checkpoint = self._with_weights(runtime, report)
+        elif spec.swappable:
+            spec = laid_over(spec, self._checkpoint.family, weights)
+            checkpoint = self._open(spec, report)
+        else:
+            raise InputError("These plans have their weights baked in. To give them others, build with --swappable.")
         try:
-            return Loaded(self, self.spec, checkpoint, chosen, functools.partial(self._open, report=report), report)
+            return Loaded(self, spec, checkpoint, chosen, functools.partial(self._open, report=report), report)
         except DamagedEngineError as error:
             raise DamagedEngineError(f"{error} {self._mend()}") from error
 

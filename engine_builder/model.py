@@ -1,13 +1,14 @@
 """Open the model that a spec names, with its add-ons."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
 from engine_builder.addons.lora import with_loras
+from engine_builder.addons.overlay import architecture_of, with_components
 from engine_builder.addons.parts import is_difference, with_controlnet, with_vae
 from engine_builder.checkpoints.download import Needs
 from engine_builder.checkpoints.folder import read_architecture, subfolders, weight_files, with_folder
@@ -18,33 +19,59 @@ from engine_builder.core.files import Remember, absolute, read_model_params
 from engine_builder.families.family import Checkpoint, Model
 from engine_builder.families.registry import FAMILIES, PARTS, unsupported
 from engine_builder.families.signs import kind_of
-from engine_builder.spec import Spec
-from engine_builder.weights.named import Index, read_index
+from engine_builder.spec import Spec, on_disk
+from engine_builder.weights.held import InMemory
+from engine_builder.weights.named import Index, Weights, read_index
 
 
 def open_model(
     spec: Spec, remember: Remember, *, with_weights: bool, download: bool, report: Reporter = SILENT
 ) -> Checkpoint:
     """Without ``download``, a Hub model has only the weights that are already here."""
+    held = spec.model if isinstance(spec.model, InMemory) else None
+    if held and not held._base:
+        if spec.revision:
+            raise InputError("--revision is for Hub models, and this one is in memory.")
+        checkpoint, components = architecture_of(held)
+        if spec.vae:
+            components = {name: each for name, each in components.items() if not _is_autoencoder(checkpoint, name)}
+    else:
+        components = dict(held._weights) if held else {}
+        named = on_disk(spec) if held else spec
+        checkpoint = _from_files(named, components, remember, with_weights, download, report)
+    checkpoint = _add(checkpoint, spec, remember, report, components)
+    for warning in checkpoint.warnings:
+        report.warn(warning)
+    return checkpoint
+
+
+def _is_autoencoder(checkpoint: Checkpoint, component: str) -> bool:
+    return set(checkpoint.family.parts_in(component)) <= set(checkpoint.family.AUTOENCODER)
+
+
+def _from_files(
+    spec: Spec, held: Iterable[str], remember: Remember, with_weights: bool, download: bool, report: Reporter
+) -> Checkpoint:
+    """Less the weights of the ``held`` components."""
     source = locate(spec.identity)
     name = str(spec.model)
     replaced = [part for family in FAMILIES.values() for part in family.AUTOENCODER] if spec.vae else []
     wanted = [part for part in spec.parts or PARTS if part not in replaced]
     if any(is_difference(path, remember) for path in spec.controlnets):
         wanted += [family.DENOISER for family in FAMILIES.values()]
+    given = {part for family in FAMILIES.values() for component in held for part in family.parts_in(component)}
+    wanted = [part for part in wanted if part not in given]
     if isinstance(source, Repository):
-        checkpoint = _from_hub(spec, source, wanted if with_weights else (), remember, download, report)
-    elif os.path.isdir(source):
-        checkpoint = read_architecture(source, name)
-        inner = subfolders(checkpoint.networks)
-        # A folder of configs alone is enough for swappable plans. Weights that are there are checked all the same.
-        if with_weights or any(weight_files(source / inner[part], checkpoint.networks[part]) for part in inner):
-            checkpoint = _add_weights(checkpoint, source, wanted, remember)
-    else:
-        checkpoint = _from_whole(read_index(source, remember), read_model_params(source), name, wanted)
-    checkpoint = _add(checkpoint, spec, remember, report)
-    for warning in checkpoint.warnings:
-        report.warn(warning)
+        if given and name in FAMILIES:
+            wanted = [part for part in wanted if part in FAMILIES[name].networks]
+        return _from_hub(spec, source, wanted if with_weights else (), remember, download, report)
+    if not os.path.isdir(source):
+        return _from_whole(read_index(source, remember), read_model_params(source), name, wanted)
+    checkpoint = read_architecture(source, name)
+    inner = subfolders(checkpoint.networks)
+    # A folder of configs alone is enough for swappable plans. Weights that are there are checked all the same.
+    if with_weights or any(weight_files(source / inner[part], checkpoint.networks[part]) for part in inner):
+        return _add_weights(checkpoint, source, wanted, remember)
     return checkpoint
 
 
@@ -75,9 +102,8 @@ def _from_hub(
     if published and not parts:
         return published
     if published and not source.snapshot(needs):
-        _add(
-            published, spec, remember, Reporter(lambda event: None)
-        )  # a bad addition or part is refused before gigabytes are fetched
+        # A bad addition or part is refused before gigabytes are fetched.
+        _add(published, spec, remember, Reporter(lambda event: None), {})
     if local := source.fetch(needs, report) if download else source.snapshot(needs):
         return _add_weights(read_architecture(local, name), local, parts, remember)
     if published:
@@ -107,11 +133,20 @@ def _from_whole(index: Index, params: Mapping[str, Any], name: str, parts: Seque
     raise InputError(f"{name} is {'a model that lacks its first layers' if 'whole model' in kind else kind}.")
 
 
-def _add(checkpoint: Checkpoint, spec: Spec, remember: Remember, report: Reporter) -> Checkpoint:
+def _add(
+    checkpoint: Checkpoint, spec: Spec, remember: Remember, report: Reporter, held: dict[str, Weights]
+) -> Checkpoint:
+    def with_held(checkpoint: Checkpoint) -> Checkpoint:
+        return with_components(checkpoint, cast(InMemory, spec.model), held) if held else checkpoint
+
     if spec.vae:
         checkpoint = with_vae(checkpoint, str(spec.vae), remember)
+    checkpoint = with_held(checkpoint)
     for name in spec.controlnets:
         checkpoint = with_controlnet(checkpoint, str(name), remember)
+    checkpoint = with_held(checkpoint)  # a ControlNet may build on the denoiser's weights, and be replaced itself
+    if held:
+        raise InputError(f"Weights were given for {min(held)}, and the model has {', '.join(checkpoint.networks)}.")
     checkpoint = _with_prediction(checkpoint, spec.prediction_type, report)
     for part in spec.parts:
         if part not in checkpoint.networks:

@@ -16,6 +16,7 @@ from engine_builder.core.files import absolute, as_text
 from engine_builder.families.family import Lora, Model
 from engine_builder.families.registry import PARTS
 from engine_builder.networks.network import CHUNK, MOST_TOKENS
+from engine_builder.weights.held import InMemory, in_memory, is_model
 
 LARGEST_SIDE = 2048
 LONGEST_NAME = 8192
@@ -126,7 +127,8 @@ def _option(default: Any, *, flag: str = "", most: int = 0, path: bool = False, 
 class Spec:
     """A model and the shapes that its engines must serve. docs/library.md describes each field."""
 
-    model: str | os.PathLike[str] = field(metadata={"path": True})
+    model: str | os.PathLike[str] | Any = field(metadata={"path": True})
+    """Anything but a name or a path becomes an ``InMemory``."""
     _: KW_ONLY
     min_size: SizeLike | None = _option(None, flag="min")
     max_size: SizeLike | None = _option(None, flag="max")
@@ -157,6 +159,8 @@ class Spec:
     allow_unsigned: bool = _option(False, code=True)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike) and is_model(self.model):
+            self._set("model", in_memory(self.model))
         for name, flag in FLAGS.items():
             _check_length(getattr(self, name), "MODEL" if name == "model" else f"--{flag}")
         for name in MOST:
@@ -216,7 +220,7 @@ class Spec:
             option = "MODEL" if name == "model" else f"--{FLAGS[name]}"
             if name in MOST:
                 self._set(name, tuple(parse_lora(item) if name == "loras" else _path(item, option) for item in value))
-            elif value is not None or name == "model":
+            elif (value is not None or name == "model") and not (name == "model" and isinstance(value, InMemory)):
                 self._set(name, _path(value, option))
 
     @property
@@ -239,9 +243,15 @@ def map_paths(spec: Spec, change: Callable[[str, str], str]) -> Spec:
             return value._replace(path=change(name, value.path))
         if isinstance(value, tuple):
             return [changed(name, item) for item in value]
-        return value and change(name, value)
+        return value if isinstance(value, InMemory) else value and change(name, value)
 
     return dataclasses.replace(spec, **{name: changed(name, getattr(spec, name)) for name in PATHS})
+
+
+def on_disk(spec: Spec) -> Spec:
+    """Less any weights in memory that were laid over a named model."""
+    base = isinstance(spec.model, InMemory) and spec.model._base
+    return dataclasses.replace(spec, model=base) if base else spec
 
 
 def is_address(text: str) -> bool:
@@ -256,20 +266,31 @@ def without_folders(spec: Spec) -> Spec:
 
 def command_for(spec: Spec) -> str:
     """The command that builds it, for error messages."""
+    spec = on_disk(spec)
+    if isinstance(spec.model, InMemory):
+        options = [f"{name}={_plain(value)!r}" for name, value in _given(spec).items()]
+        return f"ensure(Spec({', '.join(['model', *options])}))"
     words = ["trt-build", *command_words(spec)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
+def _given(spec: Spec) -> dict[str, Any]:
+    secret = ("remote", "trust", "allow_unsigned")  # a URL may hold a password
+    values = {each: getattr(spec, each.name) for each in dataclasses.fields(spec)[1:] if each.name not in secret}
+    return {each.name: value for each, value in values.items() if value != each.default}
+
+
+def _plain(value: Any) -> Any:
+    return [str(item) for item in value] if type(value) is tuple else str(value) if isinstance(value, Size) else value
+
+
 def command_words(spec: Spec) -> list[str]:
     words = [str(spec.model)]
-    for each in dataclasses.fields(spec)[1:]:
-        value = getattr(spec, each.name)
-        flag = f"--{FLAGS[each.name]}"
-        if value == each.default or each.name in ("remote", "trust", "allow_unsigned"):  # a URL may hold a secret
-            continue
+    for name, value in _given(spec).items():
+        flag = f"--{FLAGS[name]}"
         if value is True:
             words.append(flag)
-        elif each.name in MOST:
+        elif name in MOST:
             words += [word for item in value for word in (flag, str(item))]
         else:
             words += [flag, ",".join(value) if type(value) is tuple else str(value)]

@@ -34,7 +34,7 @@ def labels(engines: Engines, runtime: str, gpu: int | None) -> dict[str, Any]:
     if gpu is not None:
         versions["driver"] = gpu_to_run_on(gpu).driver
     return {
-        "model": as_text(os.path.basename(engines.spec.model)),
+        "model": as_text(os.path.basename(str(engines.spec.model))),
         "runtime": runtime,
         "hardware": hardware(gpu),
         "versions": versions,

@@ -21,7 +21,8 @@ from engine_builder.families.family import Checkpoint, Model
 from engine_builder.networks.network import Network
 from engine_builder.plans.plan import Engine, Plan
 from engine_builder.resolve.jobs import engine_at
-from engine_builder.spec import Spec
+from engine_builder.spec import Spec, on_disk
+from engine_builder.weights.held import InMemory
 
 
 class Bundle(Engines):
@@ -35,8 +36,10 @@ class Bundle(Engines):
         """Nothing collects a bundle's files."""
 
     def _open(self, spec: Spec, report: Reporter) -> Checkpoint:
-        is_own = spec.model == str(self._folder)
-        if is_own and not self._index.has_weights:
+        is_own = on_disk(spec).model == str(self._folder)
+        held = spec.model._weights if isinstance(spec.model, InMemory) else {}
+        given = {part for component in held for part in self._checkpoint.family.parts_in(component)}
+        if is_own and not self._index.has_weights and not given >= self._checkpoint.family.networks.keys():
             need = "Bundle without --no-weights, for the onnx runtime or a part that has no plan."
             if spec.swappable:
                 need = "Name a model to take them from: --weights-from MODEL"
@@ -46,7 +49,7 @@ class Bundle(Engines):
                 _check_digests(self._folder, self._index, [name])
                 self._checked.add(name)
         merged = self._index.model.loras if self._index.model else ()
-        if merged and not is_own:
+        if merged and (held or not is_own):
             report.warn(f"{spec.model} replaces the bundle's weights, and with them its --lora {merged[0]}.")
         checkpoint = super()._open(spec, report)
         if spec.tokenizer and absolute(spec.tokenizer) == self._folder:  # its tokenizers are the model's own

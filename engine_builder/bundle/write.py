@@ -24,6 +24,7 @@ from engine_builder.families.family import Checkpoint
 from engine_builder.pipelines.tokenizers import padding_for, tokenizer_folders
 from engine_builder.plans.plan import Engine, Plan
 from engine_builder.spec import Spec
+from engine_builder.weights.held import InMemory
 from engine_builder.weights.named import check_unchanged
 
 
@@ -71,6 +72,8 @@ def write_bundle(
 
 def check_bundling(spec: Spec, out: Path, weights: bool) -> None:
     """What can be refused before a build."""
+    if isinstance(spec.model, InMemory):
+        raise InputError("A bundle is made from files. Save the model and name that: the same plans will serve it.")
     clear_drafts(out)
     if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists already. Name a new or empty folder.")

@@ -1,6 +1,7 @@
 """A model as it is named (``Model``) and as it is opened (``Checkpoint``), and what its ``Family`` says of it."""
 
 import importlib
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -87,6 +88,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     """By the part that reads their tokens."""
     PIPELINE: ClassVar[str]
     """The module that runs it in diffusers. It is imported on use."""
+    HOSTING: ClassVar[str]
+    """The module that knows its networks in ComfyUI. It is imported on use."""
 
     alias: str
     title: str
@@ -111,6 +114,24 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
 
     def from_tensors(self, index: Index, params: Mapping[str, Any], name: str) -> Checkpoint | None:
         """The architecture of a whole model in one source, with ``params`` beside it. None if it is another's."""
+        raise NotImplementedError
+
+    def parts_in(self, component: str) -> list[str]:
+        """The parts whose weights this component of a pipeline holds. A model may number some, as in controlnet_2."""
+        return [
+            component if kind.KIND else part
+            for part, kind in self.PARTS.items()
+            if component in (part, kind.COMPONENT) or (kind.KIND and re.fullmatch(rf"{kind.KIND}_[2-9]", component))
+        ]
+
+    def split(self, stored: Weights) -> dict[str, Weights]:
+        """By component, for tensors whose names tell which they are of. Empty if they are not this family's."""
+        raise NotImplementedError
+
+    def from_memory(
+        self, components: Mapping[str, Weights], configs: Mapping[str, Mapping[str, Any]], name: str
+    ) -> Checkpoint | None:
+        """The architecture that these tensors have, and only their parts. None if it is another family's."""
         raise NotImplementedError
 
     def variant_in(self, stored: Weights) -> str | None:
@@ -153,3 +174,6 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     def pipeline(self) -> Any:
         with needing_packages():
             return importlib.import_module(self.PIPELINE)
+
+    def hosting(self) -> Any:
+        return importlib.import_module(self.HOSTING)

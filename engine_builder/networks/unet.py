@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import msgspec
 from msgspec import Meta
 
 from engine_builder.core.errors import InputError
@@ -163,7 +162,8 @@ class Denoiser(Network, frozen=True):
         """The conditions, as diffusers takes them."""
         arguments = {name: inputs[name] for name in ("sample", "timestep", "encoder_hidden_states")}
         if self.addition_embed_type:
-            arguments["added_cond_kwargs"] = {name: inputs[name] for name in ("text_embeds", "time_ids")}
+            added = ("conditions",) if "conditions" in inputs else ("text_embeds", "time_ids")
+            arguments["added_cond_kwargs"] = {name: inputs[name] for name in added}
         return arguments | {"return_dict": False}
 
     def example(self, name: str, noise: Any) -> Any:
@@ -211,12 +211,16 @@ class UNet(Denoiser, frozen=True, tag="unet"):
 
     residuals: bool = False
     """Whether it takes a ControlNet's outputs."""
+    embedded_conditions: bool = False
+    """Whether SDXL's pooled prompt and sizes come embedded and joined, as ``conditions``. ComfyUI has them so."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         unet = cls._from_levels(config, {"_class_name": "UNet2DConditionModel"})
         if list(config.get("up_block_types") or unet.up_block_types) != unet.up_block_types:
             raise InputError("up_block_types that do not mirror down_block_types are not supported")
+        if unet.embedded_conditions and not unet.addition_embed_type:
+            raise InputError("embedded_conditions is for a UNet that takes added conditions")
         return unet
 
     @property
@@ -240,7 +244,11 @@ class UNet(Denoiser, frozen=True, tag="unet"):
         return shapes | norm("conv_norm_out", previous) | conv("conv_out", previous, 4)
 
     def inputs(self, precision: str) -> tuple[Tensor, ...]:
-        return self._conditions(precision) + (self.residual_tensors(precision) if self.residuals else ())
+        conditions = self._conditions(precision)
+        if self.embedded_conditions:
+            width = self.projection_class_embeddings_input_dim or 0
+            conditions = (*conditions[:3], Tensor("conditions", precision, ("batch", width)))
+        return conditions + (self.residual_tensors(precision) if self.residuals else ())
 
     def outputs(self, precision: str) -> tuple[Tensor, ...]:
         return (Tensor("out_sample", precision, ("batch", 4, "height/8", "width/8")),)
@@ -248,9 +256,16 @@ class UNet(Denoiser, frozen=True, tag="unet"):
     def module(self) -> Any:
         from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 
-        settings = msgspec.structs.asdict(self)
-        del settings["residuals"]
-        return UNet2DConditionModel(**settings, up_block_types=tuple(self.up_block_types))
+        class Embedded(UNet2DConditionModel):
+            def get_aug_embed(self, added_cond_kwargs: Mapping[str, Any], **_: Any) -> Any:
+                return self.add_embedding(added_cond_kwargs["conditions"])
+
+        return (Embedded if self.embedded_conditions else UNet2DConditionModel)(**self.config())
+
+    def config(self) -> dict[str, Any]:
+        """As diffusers takes it."""
+        settings = {name: getattr(self, name) for name in Denoiser.__struct_fields__}
+        return settings | {"up_block_types": tuple(self.up_block_types)}
 
     def forward(self, module: Any, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         arguments = self._arguments(inputs)

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from engine_builder.addons.overlay import laid_over
 from engine_builder.core.errors import needing_packages
 from engine_builder.pipelines.tokenizers import load_tokenizers
 from engine_builder.runtime.loader import Loader
-from engine_builder.spec import Spec
+from engine_builder.spec import Spec, on_disk
 
 if TYPE_CHECKING:
     from engine_builder.families.adapter import Parts
@@ -44,8 +45,9 @@ class Loaded(Loader):
         *,
         revision: str | None = None,
         prediction_type: str | None = None,
+        weights: Any = None,
     ) -> dict[str, int]:
-        """Give swappable plans another model or LoRAs, and return how many inputs changed in each part.
+        """Give swappable plans another model, LoRAs or weights, and return how many inputs changed in each part.
 
         What is left out stays, though another model brings its own revision and prediction type. ``loras=[]`` removes
         all. A failure leaves the old weights in use or, if their files are gone, parts that refuse to run.
@@ -55,11 +57,13 @@ class Loaded(Loader):
             if value is not None or model is not None:
                 changes[name] = value
         with self._lock:
-            return self._swap_to(dataclasses.replace(self.spec, **changes))
+            spec = dataclasses.replace(self.spec, **changes)
+            return self._swap_to(spec if weights is None else laid_over(spec, self.checkpoint.family, weights))
 
     def _swap_to(self, spec: Spec) -> dict[str, int]:
         before = self.checkpoint.settings
-        is_other = replace(self.spec.identity, loras=spec.identity.loras) != spec.identity
+        old, new = (on_disk(each).identity for each in (self.spec, spec))
+        is_other = replace(old, loras=new.loras) != new
         # Whatever can fail comes before the weights change.
         tokenizers = self._tokenizers
         if is_other:

@@ -15,7 +15,8 @@ from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute, as_text
 from engine_builder.families.family import Checkpoint
 from engine_builder.model import locate
-from engine_builder.spec import Spec
+from engine_builder.spec import Spec, on_disk
+from engine_builder.weights.held import InMemory
 
 
 def padding_for(name: str, spec: Spec, checkpoint: Checkpoint) -> dict[str, str]:
@@ -38,7 +39,8 @@ def tokenizer_folders(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> d
             )
         return {name: folder for name, folder in folders.items() if folder}
     if root is None or not all(has_tokenizer(root / name) for name in names):
-        source = locate(spec.identity)
+        named = on_disk(spec)
+        source = None if isinstance(named.model, InMemory) else locate(named.identity)
         repository = source if isinstance(source, Repository) else Repository(checkpoint.family.repository, "main")
         try:
             root = repository.fetch(Needs(tokenizers=True), report)
@@ -50,6 +52,8 @@ def tokenizer_folders(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> d
 
 
 def load_tokenizers(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dict[str, Any]:
+    if isinstance(held := on_disk(spec).model, InMemory) and held._tokenizers and not spec.tokenizer:
+        return dict(held._tokenizers)
     load = checkpoint.family.pipeline().load_tokenizer
     tokenizers = {}
     for name, folder in tokenizer_folders(spec, checkpoint, report).items():

@@ -1,12 +1,17 @@
 """What is known about a built plan. The cache stores this in the plan's manifest."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 
 from engine_builder.families.registry import AnyNetwork
-from engine_builder.networks.network import Profile, Shape, Tensor
+from engine_builder.networks.network import CHUNK, ITEM_BYTES, Profile, Shape, Tensor, corner
 from engine_builder.target.machine import Target
+
+_FIXED_BYTES = 100_000_000
+"""Working memory that does not shrink with the image."""
 
 
 class WeightInput(msgspec.Struct, frozen=True, array_like=True):
@@ -45,6 +50,26 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def swappable(self) -> bool:
         return self.weights_digest is None
+
+    def call_bytes(self, width: int, height: int, rows: int = 1, tokens: int = CHUNK) -> int | None:
+        """An estimate from above of the GPU memory that one call needs, beside ``weight_bytes``.
+
+        The builder reports it for the largest shape only, and it grows in step with the rows and pixels.
+        """
+        if self.activation_bytes is None:
+            return None
+        largest = max((corner(profile, "max") for profile in self.profiles), key=_volume)
+        asked = {"batch": min(rows, largest["batch"]), "width": width, "height": height, "tokens": tokens}
+        share = _volume({axis: asked[axis] for axis in largest}) / _volume(largest)
+        if largest.get("tokens", CHUNK) > CHUNK:  # a long prompt needs memory even for a small image
+            share = max(share, asked["batch"] / largest["batch"] * (tokens - CHUNK) / (largest["tokens"] - CHUNK))
+        working = min(self.activation_bytes, int(1.25 * share * self.activation_bytes) + _FIXED_BYTES)
+        tensors = (*self.inputs, *self.outputs, *self.outputs)  # a result is copied out of its buffer
+        return working + sum(math.prod(each.shape(asked)) * ITEM_BYTES[each.dtype] for each in tensors)
+
+
+def _volume(axes: Mapping[str, int]) -> int:
+    return math.prod(value for axis, value in axes.items() if axis != "tokens")
 
 
 class Engine(Plan, frozen=True, kw_only=True):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from engine_builder.cache.collect import collect
 from engine_builder.cache.scratch import claim, scratch_folder
@@ -32,7 +33,8 @@ from engine_builder.resolve.jobs import SHIPPED, Job, engine_from, lookup, shipp
 from engine_builder.resolve.pool import RESOURCES, side_by_side
 from engine_builder.resolve.remotes import Puller
 from engine_builder.spec import Spec
-from engine_builder.weights.named import check_unchanged
+from engine_builder.weights.held import spill
+from engine_builder.weights.named import check_unchanged, sources_of
 
 EXPORT_MEMORY = 1_000_000_000
 
@@ -115,7 +117,10 @@ def ensure_graph(store: Store, job: Job, report: Reporter) -> None:
 
 def _build(store: Store, job: Job, report: Reporter) -> Engine:
     log = store.logs / f"{job.key.id}.log"
+    weights = job.weights
     with scratch_folder(store.scratch) as scratch:
+        if weights and not all(source.state for source in sources_of(weights)):
+            job = replace(job, weights=spill(weights, job.precision, scratch / "weights"))
         versions, libraries = fill_scratch(store, job, scratch, log, report)
         try:
             with RESOURCES.hold(job.memory_bytes, report, gpu=job.target.backend == "tensorrt"):
@@ -126,11 +131,11 @@ def _build(store: Store, job: Job, report: Reporter) -> Engine:
                 with RESOURCES.hold(EXPORT_MEMORY, report, gpu=True):
                     run_child(f"{job.part}: its trial", log, report, try_plan, job, plan, scratch / PLAN)
         except BuildError as error:
-            check_unchanged(job.weights)  # a changed file is the likelier cause
+            check_unchanged(weights)  # a changed file is the likelier cause
             if isinstance(error, BuildMemoryError) and not job.swappable:
                 raise BuildError(f"{error}\nA --swappable plan needs far less.") from error
             raise
-        check_unchanged(job.weights)
+        check_unchanged(weights)
         report("started", job.part, "publish")
         manifest = store.publish(
             job.key, {"plan": scratch / PLAN, "graph": scratch / GRAPH, **libraries}, msgspec.to_builtins(plan), scratch

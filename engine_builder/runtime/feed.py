@@ -4,14 +4,15 @@ import torch
 
 from engine_builder.core.errors import InputError
 from engine_builder.plans.plan import Plan, WeightInput
-from engine_builder.runtime.runner import Runner
+from engine_builder.runtime.runner import Runner, torch_type
 from engine_builder.weights.arrays import Reader
+from engine_builder.weights.held import is_kept, live
 from engine_builder.weights.merge import as_tensor
 from engine_builder.weights.named import Weight, Weights, check_unchanged
 
 
 class WeightFeed:
-    """Knows what each input holds, so that a swap writes only those that change. Values always come from the files."""
+    """Knows what each input holds, so that a swap writes only those that change. Values come from their sources."""
 
     def __init__(self, plan: Plan, runner: Runner) -> None:
         self._runner = runner
@@ -20,18 +21,30 @@ class WeightFeed:
             WeightInput(name, (name,), shape) for name, shape in plan.network.weights().items()
         ]
         self._held: dict[str, list[Weight]] = {}
+        self.doubled = 0
+        """Bytes that the last load copied from the caller's tensors on the same GPU, which the caller still has."""
 
     def load(self, weights: Weights) -> int:
         """Returns how many inputs were written."""
         read = Reader(self._precision)
-        written = 0
+        written = self.doubled = 0
+        latest: dict[str, torch.Tensor | None] = {}
         for target in self._inputs:
             sources = [weights[name] for name in target.sources]
             if self._held.get(target.name) != sources:
-                pieces = [as_tensor(read(name, weights[name]), self._precision) for name in target.sources]
+                # The halves of a split weight come one after the other, and a host may compute what it lends.
+                latest = {name: latest[name] if name in latest else live(weights[name]) for name in target.sources}
+                pieces = [
+                    as_tensor(read(name, weights[name]), self._precision) if given is None else self._cast(name, given)
+                    for name, given in latest.items()
+                ]
                 self._held.pop(target.name, None)
-                whole = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-                self._runner.set_weight(target, whole[target.rows].view(target.shape))
+                whole = torch.cat([each.to(pieces[0].device) for each in pieces]) if len(pieces) > 1 else pieces[0]
+                local = [each for each in latest.values() if each is not None and each.device == self._runner.gpu]
+                if len(local) == len(pieces) and all(map(is_kept, sources)):
+                    self.doubled += self._lend(target, whole, local)
+                else:
+                    self._runner.set_weight(target, whole[target.rows].reshape(target.shape))
                 self._held[target.name] = sources
                 written += 1
         if written:
@@ -41,3 +54,25 @@ class WeightFeed:
                 self._held.clear()  # any of them may have been read half way through the change
                 raise
         return written
+
+    def _cast(self, name: str, given: torch.Tensor) -> torch.Tensor:
+        value = given.detach().to(torch_type(self._precision))
+        narrowed = value.dtype == torch.half and given.dtype != torch.half
+        if narrowed and value.isinf().any() and given.float().isfinite().all():
+            raise InputError(f"{name} has values too large for fp16. Use --precision fp32.")
+        return value
+
+    def _lend(self, target: WeightInput, whole: torch.Tensor, given: list[torch.Tensor]) -> int:
+        """For the caller's tensors on the runner's GPU. Returns how many bytes are then there twice."""
+        fits = all(each.dtype == whole.dtype for each in given)
+        used = self._runner.set_weight(target, whole[target.rows].reshape(target.shape), shared=fits)
+        if used.untyped_storage().data_ptr() == given[0].untyped_storage().data_ptr():
+            return 0
+        if not (fits and used.numel() == whole.numel() and all(isinstance(each, torch.nn.Parameter) for each in given)):
+            return used.nbytes
+        for each, rows in zip(given, used.reshape(whole.shape).split([len(each) for each in given]), strict=True):
+            each.data = rows  # the same values in our layout, so that the old memory is freed
+        return 0
+
+    def forget(self) -> None:
+        self._held.clear()

@@ -11,6 +11,7 @@ import torch
 from engine_builder.addons.plugin import check_plugins_reach
 from engine_builder.core.errors import Error, InputError, NumericsError
 from engine_builder.core.events import SILENT, Reporter
+from engine_builder.core.units import format_bytes
 from engine_builder.families.family import Checkpoint
 from engine_builder.plans.plan import Engine, Plan
 from engine_builder.runtime.feed import WeightFeed
@@ -20,6 +21,8 @@ from engine_builder.runtime.runner import torch_type
 from engine_builder.runtime.runtimes import Runtime
 from engine_builder.spec import Spec
 from engine_builder.weights.arrays import cause_of_nan
+
+_RELEASED = "has released its memory. Call restore() first."
 
 
 class Loader(Mapping[str, Part]):
@@ -47,6 +50,8 @@ class Loader(Mapping[str, Part]):
         self._feeds: dict[str, WeightFeed] = {}
         self._stand_ins: dict[str, PartCall] = {}
         self._torch_results = threading.local()
+        self._released = False
+        self._closed = False
         try:
             for name, engine in engines.items():
                 report("started", name, "load")
@@ -56,6 +61,7 @@ class Loader(Mapping[str, Part]):
                     self._feeds[name] = WeightFeed(engine, runner)
                     self._feeds[name].load(checkpoint.weights[name])
                 report("finished", name, "load")
+            self._warn_of_doubles()
         except BaseException:
             self.close()
             raise
@@ -89,10 +95,58 @@ class Loader(Mapping[str, Part]):
     def close(self) -> None:
         """Free everything. Tensors that were returned stay valid."""
         with self._lock:
+            self._closed = True
             self._feeds.clear()
             self._stand_ins.clear()
             for part in self._parts.values():
                 part._close()
+
+    def release(self) -> None:
+        """Free the GPU memory of weights and activations, until ``restore``. Tensors that were returned stay valid."""
+        with self._lock:
+            self._check_open()
+            if not self._released:
+                self._released = True
+                self._stand_ins.clear()
+                self._refuse(_RELEASED)
+                for feed in self._feeds.values():
+                    feed.forget()
+                for part in self.values():
+                    if part._runner:
+                        part._release()
+
+    def restore(self) -> None:
+        """Take the memory back, and read the weights again. A failure leaves it released."""
+        with self._lock:
+            self._check_open()
+            if self._released:
+                self._released = False
+                try:
+                    for part in self.values():
+                        part._runner = part._runner or self._runtime.open(part.engine)
+                    self._feed(self.checkpoint)
+                except BaseException:
+                    self.release()
+                    raise
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error("These engines have been closed. Load them again.")
+
+    def _refuse(self, reason: str | None) -> None:
+        for part in self.values():
+            part._refuse(reason)
+
+    def _warn_of_doubles(self) -> None:
+        """The layers that a plan joins are always copied, and are under a twentieth of a stock model."""
+        for name, feed in self._feeds.items():
+            if feed.doubled > self[name].engine.weight_bytes / 20:
+                self._report.warn(
+                    f"{format_bytes(feed.doubled)} of the weights of {name} are on the GPU twice, as the plan needs "
+                    f"them in {self[name].engine.precision} and channels last. Give the module and not its state dict, "
+                    "in that precision, or keep your own copy on the CPU.",
+                    name,
+                )
 
     def check_finite(self) -> None:
         """Raise ``NumericsError`` if a part's last result on this thread was not finite. This waits for the GPU."""
@@ -112,8 +166,8 @@ class Loader(Mapping[str, Part]):
 
     def _swap_to(self, spec: Spec) -> dict[str, int]:
         """Become the model that the spec names. Call it with the lock held."""
+        self._check_open()
         for part in self.values():
-            part._open_runner()
             if not part.engine.swappable:
                 raise InputError(
                     f"{part.engine.part} has its weights baked in. "
@@ -122,7 +176,7 @@ class Loader(Mapping[str, Part]):
         checkpoint = self._reopen(spec)
         _check_serves([part.engine for part in self.values()], checkpoint)
         try:
-            changed = self._feed(checkpoint)
+            changed = dict.fromkeys(self._feeds, 0) if self._released else self._feed(checkpoint)
         except BaseException:
             with contextlib.suppress(Error):
                 self._feed(self.checkpoint)
@@ -134,11 +188,10 @@ class Loader(Mapping[str, Part]):
 
     def _feed(self, checkpoint: Checkpoint) -> dict[str, int]:
         """Until every part has these weights, none may run: the old ones' files may be gone, and a mix still draws."""
-        for part in self.values():
-            part._refuse("holds parts of two models, since a swap failed and the old files had changed. Swap again.")
+        self._refuse("holds parts of two models, since a swap failed and the old files had changed. Swap again.")
         changed = {name: feed.load(checkpoint.weights[name]) for name, feed in self._feeds.items()}
-        for part in self.values():
-            part._refuse(None)
+        self._refuse(None)
+        self._warn_of_doubles()
         return changed
 
     def _alone(self, part: str) -> Checkpoint:

@@ -18,6 +18,8 @@ from engine_builder.runtime.verified import verified
 class OnnxRunner:
     """Weights are always fed as inputs. bf16, which has no CPU kernels, is computed in fp32."""
 
+    gpu: torch.device | None = None
+
     def __init__(self, engine: Engine) -> None:
         if engine.libraries:
             raise UnsupportedSystemError(
@@ -60,8 +62,12 @@ class OnnxRunner:
 
         return call
 
-    def set_weight(self, weight: WeightInput, value: torch.Tensor) -> None:
+    def set_weight(self, weight: WeightInput, value: torch.Tensor, shared: bool = False) -> torch.Tensor:
         self._weights[weight.name] = _array(value)
+        return value
+
+    def release(self) -> None:
+        self._weights.clear()
 
     def close(self) -> None:
         del self._session

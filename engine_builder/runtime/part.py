@@ -91,6 +91,15 @@ class Part:
         latest: torch.Tensor | None = self._latest.__dict__.pop("result", None)
         return latest
 
+    def _release(self) -> None:
+        """A baked plan's weights go only with its runner."""
+        runner = self._open_runner()
+        self._latest = threading.local()
+        if self.engine.swappable or runner.gpu is None:
+            runner.release()
+        else:
+            self._close()
+
     def _close(self) -> None:
         runner = self._runner
         self._runner = None

@@ -13,9 +13,19 @@ Call = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 class Runner(Protocol):
+    gpu: torch.device | None
+    """Where it keeps weights, if that is a GPU."""
+
     def prepare(self, profile: int, axes: Mapping[str, int]) -> Call: ...
 
-    def set_weight(self, weight: WeightInput, value: torch.Tensor) -> None: ...
+    def set_weight(self, weight: WeightInput, value: torch.Tensor, shared: bool = False) -> torch.Tensor:
+        """Returns the tensor that calls will read.
+
+        With ``shared``, that is the value itself if it can be, and is never written to again: the caller may keep it.
+        """
+
+    def release(self) -> None:
+        """Free the weights that were set, and all working memory."""
 
     def close(self) -> None: ...
 

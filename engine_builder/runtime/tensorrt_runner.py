@@ -12,7 +12,7 @@ from engine_builder.core.errors import Error
 from engine_builder.plans.plan import Engine, WeightInput
 from engine_builder.runtime.activations import Activations
 from engine_builder.runtime.binding import Binding, Context
-from engine_builder.runtime.device import Device
+from engine_builder.runtime.device import ALIGNMENT, Device
 from engine_builder.runtime.runner import Call, torch_type
 from engine_builder.runtime.verified import verified
 from engine_builder.target.bindings import import_builder, load_library, logger_of
@@ -25,6 +25,7 @@ class TensorRtRunner:
     def __init__(
         self, engine: Engine, device: Device, activations: Activations, kernels: Hint | None, eager: bool = False
     ) -> None:
+        self.gpu: torch.device | None = device.torch
         self._plan = engine
         self._device = device
         self._activations = activations
@@ -32,6 +33,8 @@ class TensorRtRunner:
         self._bindings: OrderedDict[object, Binding] = OrderedDict()
         self._shared: list[Context] = []
         self._weights: dict[str, torch.Tensor] = {}
+        self._lent: set[str] = set()
+        """Weights in memory that the caller has too, and that must never be written to."""
         self._kernel_cache: Any = None
         self._trt = trt = import_builder(engine.target)
         self._logger = logger_of(trt)
@@ -96,14 +99,42 @@ class TensorRtRunner:
         self._bindings[key] = Binding(self._plan, context, axes, self._check, self._device, self._activations)
         return self._bindings[key]
 
-    def set_weight(self, weight: WeightInput, value: torch.Tensor) -> None:
-        """A weight keeps its address for good, so contexts and captured graphs outlive a swap."""
+    def set_weight(self, weight: WeightInput, value: torch.Tensor, shared: bool = False) -> torch.Tensor:
+        """A weight in memory of our own keeps its address, so contexts and captured graphs outlive a swap."""
+        name = weight.name
         value = value.permute(0, 2, 3, 1) if weight.channels_last else value
         self._device.follow_caller()
-        if weight.name not in self._weights:
+        if (before := self._weights.get(name)) is None:
             self._check_format(weight)
-            self._weights[weight.name] = self._device.allocate(tuple(value.shape), torch_type(self._plan.precision))
-        self._weights[weight.name].copy_(value)
+        if shared and value.is_contiguous() and not value.data_ptr() % ALIGNMENT:
+            used = value
+        elif before is None or name in self._lent:
+            used = self._device.allocate(tuple(value.shape), torch_type(self._plan.precision)).copy_(value)
+        else:
+            used = before.copy_(value)
+        if before is None or before.data_ptr() != used.data_ptr():
+            self._unbind()
+        self._weights[name] = used
+        self._lent.discard(name)
+        if shared:
+            self._lent.add(name)
+        return used.permute(0, 3, 1, 2) if weight.channels_last else used
+
+    def _unbind(self) -> None:
+        """Contexts and captured graphs hold addresses. Closing a binding waits for its work."""
+        while self._bindings:
+            with self._device.current():
+                self._bindings.popitem()[1].close()
+        for context in self._shared:
+            context.has_weights = False
+
+    def release(self) -> None:
+        with self._device.current():
+            self._device.drain()
+            self._unbind()
+            self._weights.clear()
+            self._lent.clear()
+            self._device.release_cached()
 
     def _check_format(self, weight: WeightInput) -> None:
         formats = self._trt.TensorFormat
@@ -126,8 +157,7 @@ class TensorRtRunner:
         with self._device.current():
             self._device.drain()
             self._save_kernels()
-            while self._bindings:
-                self._bindings.popitem()[1].close()
+            self._unbind()
             self._shared.clear()
             self._weights.clear()
             del self._config, self._kernel_cache, self._engine, self._runtime

@@ -191,7 +191,7 @@ def read_index(path: Path, remember: Remember) -> Index:
     from engine_builder.weights.pickles import index_pickle
 
     views = remember("index", [file.state], dict[str, Any], lambda: index_pickle(path))
-    return Index(_with_scales({name: Weight(file, msgspec.convert(view, Stored)) for name, view in views.items()}), {})
+    return Index(with_scales({name: Weight(file, msgspec.convert(view, Stored)) for name, view in views.items()}), {})
 
 
 def _safetensors(file: WeightsFile, header: bytes, data_start: int) -> Index:
@@ -213,10 +213,10 @@ def _safetensors(file: WeightsFile, header: bytes, data_start: int) -> Index:
         raise InputError(f"{file.path} has a damaged header ({error}). Download or copy it again.") from error
     if end > file.state.size:
         raise InputError(f"{file.path} is cut off: it has {file.state.size} of {end} bytes. Download or copy it again.")
-    return Index(_with_scales(tensors), metadata)
+    return Index(with_scales(tensors), metadata)
 
 
-def _with_scales(tensors: Weights) -> Weights:
+def with_scales(tensors: Weights) -> Weights:
     """Scaled FP8 files keep a factor beside each weight: one for all of it, or one for each row."""
     for name in [name for name in tensors if name.endswith(("scale_weight", "weight_scale", "weight_scale_inv"))]:
         owner = re.sub(r"scale_weight$|weight_scale(_inv)?$", "weight", name)

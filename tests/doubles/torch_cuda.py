@@ -136,7 +136,16 @@ def stream_of(handle):
 
 
 def owns(address, size):
-    return address in _blocks and size <= _blocks[address][0]
+    if address in _blocks and size <= _blocks[address][0]:
+        return True
+    return any(start <= address and address + size <= start + length for start, (length, _) in list(_blocks.items()))
+
+
+def track(tensor):
+    """Count a tensor that was made by torch itself as being on the GPU, for as long as it lives."""
+    storage = tensor.untyped_storage()
+    if not owns(tensor.data_ptr(), tensor.nbytes):
+        _blocks[storage.data_ptr()] = (storage.nbytes(), weakref.finalize(storage, _freed, storage.data_ptr()))
 
 
 def install(module, assign):

@@ -3,6 +3,7 @@
 Those that it has already are kept, and any of another revision are removed.
 """
 
+import itertools
 import json
 import lzma
 import tempfile
@@ -20,11 +21,13 @@ from engine_builder.stages.export import export
 
 
 def stock():
-    """Each family's parts, its inpainting UNet, its ControlNet, the UNet that takes one, and what selftest builds."""
+    """Each family's parts, its ControlNet, each form of its UNet, and what selftest builds."""
     found = []
     for family in FAMILIES.values():
         unet = family.networks["unet"]
-        relatives = [replace(unet, in_channels=9), replace(unet, residuals=True), ControlNet.like(unet)]
+        choices = itertools.product((4, 9), (False, True), {False, bool(unet.addition_embed_type)})
+        relatives = [replace(unet, in_channels=c, residuals=r, embedded_conditions=e) for c, r, e in choices]
+        relatives.append(ControlNet.like(unet))
         found += [(network, "fp16") for network in (*family.networks.values(), *relatives, *family.miniature.values())]
         found += [(family.networks[part], precision) for part in family.AUTOENCODER for precision in ("bf16", "fp32")]
     return list(dict.fromkeys(found))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,7 +16,7 @@ from engine_builder.core.errors import InputError
 from engine_builder.core.files import read_config, read_json, read_model_params
 from engine_builder.families.family import ASSUMED, SCHEDULER, Checkpoint, Family, Settings
 from engine_builder.families.signs import kind_of
-from engine_builder.families.stable_diffusion import variants
+from engine_builder.families.stable_diffusion import inference, variants
 from engine_builder.families.stable_diffusion.folder_configs import configs_of
 from engine_builder.families.stable_diffusion.key_names import from_original_names, layer_table
 from engine_builder.networks.clip import Clip
@@ -75,6 +76,7 @@ class StableDiffusion(Family, frozen=True):
     AUTOENCODER = ("vae_decoder", "vae_encoder")
     TOKENIZERS = {"text_encoder": "tokenizer", "text_encoder_2": "tokenizer_2"}
     PIPELINE = "engine_builder.families.stable_diffusion.pipeline"
+    HOSTING = "engine_builder.families.stable_diffusion.hosting"
 
     def published(self, name: str) -> Checkpoint:
         networks = dict(self.networks)
@@ -87,35 +89,92 @@ class StableDiffusion(Family, frozen=True):
             part: read_config(folder / (network.COMPONENT or part) / "config.json", PARSERS[part])
             for part, network in self.networks.items()
         }
+        if not self._is_ours(networks, name):
+            return None
+        scheduler = read_json(folder / SCHEDULER) if os.path.isfile(folder / SCHEDULER) else {}
+        vae, index = (read_json(folder / file) for file in ("vae/config.json", "model_index.json"))
+        return replace(self._described(networks, scheduler, vae, index, name), folder=folder)
+
+    def _is_ours(self, networks: Mapping[str, Network], name: str) -> bool:
+        if "unet" not in networks:
+            return networks.keys() <= self.networks.keys()
         ours, unet = map(unet_of, (self.networks, networks))
         if any(getattr(ours, mark) != getattr(unet, mark) for mark in ("use_linear_projection", "addition_embed_type")):
-            return None
+            return False
         width = sum(network.hidden_size for network in networks.values() if isinstance(network, Clip))
-        if unet.cross_attention_dim != width:
+        if unet.cross_attention_dim != width and self.TOKENIZERS.keys() & self.networks.keys() <= networks.keys():
             raise InputError(
                 f"{name}: the UNet takes prompts {unet.cross_attention_dim} wide, and the text encoder gives {width}."
             )
-        scheduler = read_json(folder / SCHEDULER) if os.path.isfile(folder / SCHEDULER) else {}
-        vae = read_json(folder / "vae/config.json")
-        if scheduler and not unet.addition_embed_type:  # diffusers makes the same corrections to old configs
-            scheduler |= {"steps_offset": 1, "clip_sample": False}
+        return True
+
+    def _described(
+        self,
+        networks: dict[str, Network],
+        scheduler: Mapping[str, Any],
+        vae: Mapping[str, Any],
+        index: Mapping[str, Any],
+        name: str,
+    ) -> Checkpoint:
+        """From the configs of a pipeline, any of which may be empty."""
+        if scheduler and "text_encoder_2" not in self.networks:  # diffusers makes the same corrections to old configs
+            scheduler = {**scheduler, "steps_offset": 1, "clip_sample": False}
         stated = {
             "scheduler": scheduler or self.settings.scheduler,
             "latent_scale": vae.get("scaling_factor", self.settings.latent_scale),
-            "zero_empty_prompt": read_json(folder / "model_index.json").get("force_zeros_for_empty_prompt", True),
+            "zero_empty_prompt": index.get("force_zeros_for_empty_prompt", True),
         }
         if vae.get("latents_mean") and vae.get("latents_std"):
             stated |= {name: vae[name] for name in ("latents_mean", "latents_std")}
+        has_unet = "unet" in networks  # without one, an autoencoder may be SDXL's
         return Checkpoint(
             name=name,
             family=self,
             networks=networks,
             settings=_settings_from(stated, name),
-            folder=folder,
-            doubt="" if scheduler else self._doubt(unet, name),
+            doubt="" if scheduler or not has_unet else self._doubt(unet_of(networks), name),
             states_prediction="prediction_type" in scheduler,
-            vae_overflows=self.vae_overflows and vae.get("force_upcast") is not False,
+            vae_overflows=(self.vae_overflows or not has_unet) and vae.get("force_upcast") is not False,
         )
+
+    def split(self, stored: Weights) -> dict[str, Weights]:
+        places = {part: _prefixes(part) for part in self.PARTS}
+        found = {self.PARTS[part].COMPONENT or part: under(stored, *prefixes) for part, prefixes in places.items()}
+        if found := {component: weights for component, weights in found.items() if weights}:
+            prefixed = tuple(prefix for prefixes in places.values() for prefix in prefixes)
+            rest = {name: weight for name, weight in stored.items() if not name.startswith(prefixed)}
+            first = "unet" if "unet" in found else next(iter(found))
+            return found | {first: found[first] | rest}  # markers to read, and strays to warn of
+        alone = (part for part in self.networks if inference.config_of(part, _renamed(stored, part)))
+        return {self.PARTS[part].COMPONENT or part: stored for part in itertools.islice(alone, 1)}
+
+    def from_memory(
+        self, components: Mapping[str, Weights], configs: Mapping[str, Mapping[str, Any]], name: str
+    ) -> Checkpoint | None:
+        networks: dict[str, Network] = {}
+        warnings = []
+        for component, stored in components.items():
+            for part in (part for part in self.parts_in(component) if part in PARSERS):
+                found = inference.config_of(part, _renamed(under(stored, *_prefixes(part), ""), part))
+                if found is not None:
+                    given = configs.get(component, {})
+                    networks[part] = inference.network_of(PARSERS[part], found, given, component)
+                    warnings += inference.assumptions(component, found, given)
+            if not component.startswith("controlnet") and not networks.keys() & set(self.parts_in(component)):
+                raise InputError(f"The {component} in memory lacks its first layers: it is {kind_of(stored)}.")
+        if not networks or not self._is_ours(networks, name):
+            return None
+        networks = {part: networks[part] for part in self.PARTS if part in networks}
+        scheduler = dict(configs.get("scheduler", {}))
+        if scheduler and "_class_name" not in scheduler:
+            scheduler = self.settings.scheduler | scheduler
+        checkpoint = self._described(networks, scheduler, configs.get("vae", {}), configs.get("", {}), name)
+        if "unet" in networks and not scheduler:
+            checkpoint = self._with_markers(checkpoint, Index(components["unet"], {}), {})
+        for part in sorted(part for part in components if part.startswith("controlnet")):
+            given = configs.get(part, {})
+            checkpoint = self._with_control(checkpoint, ControlNet.from_config(given) if given else None, part)
+        return replace(checkpoint, warnings=tuple(dict.fromkeys(warnings)))
 
     def from_tensors(self, index: Index, params: Mapping[str, Any], name: str) -> Checkpoint | None:
         stored = under(index.weights, *_PREFIXES["unet"])
@@ -128,6 +187,12 @@ class StableDiffusion(Family, frozen=True):
         if ((unet.cross_attention_dim,), bool(unet.addition_embed_type)) != (context.stored.shape[1:], conditioned):
             return None
         checkpoint = replace(self.published(name), networks={**self.networks, "unet": unet})
+        return self._with_markers(checkpoint, index, params)
+
+    def _with_markers(self, checkpoint: Checkpoint, index: Index, params: Mapping[str, Any]) -> Checkpoint:
+        """With the sampling settings that a single file states, in its tensors, metadata or config."""
+        unet = unet_of(checkpoint.networks)
+        name = checkpoint.name
         if index.weights.keys() & {"edm_mean", "edm_std", "edm_vpred.sigma_max"}:
             return replace(checkpoint, settings=variants.edm_settings(index.weights), states_prediction=True)
         stated = _prediction_of(index, params)
@@ -138,8 +203,8 @@ class StableDiffusion(Family, frozen=True):
             scheduler["prediction_type"] = stated or "epsilon"
         for theirs, ours in {"linear_start": "beta_start", "linear_end": "beta_end"}.items():
             scheduler[ours] = _number(params.get(theirs, scheduler[ours]), theirs, name)
-        scale = _number(params.get("scale_factor", self.settings.latent_scale), "scale_factor", name)
-        settings = replace(self.settings, scheduler=scheduler, latent_scale=scale)
+        scale = _number(params.get("scale_factor", checkpoint.settings.latent_scale), "scale_factor", name)
+        settings = replace(checkpoint.settings, scheduler=scheduler, latent_scale=scale)
         return replace(
             checkpoint,
             settings=settings,
@@ -186,7 +251,7 @@ class StableDiffusion(Family, frozen=True):
 
     def weights_of(self, part: str, network: Network, stored: Weights, whole_model: bool = False) -> Weights:
         """Under diffusers' names, from tensors under any names in use. Absent ones are left out."""
-        inner = under(stored, *_PREFIXES[network.KIND or part], *(() if whole_model else ("",)))
+        inner = under(stored, *_prefixes(network.KIND or part), *(() if whole_model else ("",)))
         renamed = {published_name(name, part): weight for name, weight in inner.items()}
         shapes = network.weights()
         if all(name in renamed and renamed[name].stored.shape == shape for name, shape in shapes.items()):
@@ -214,13 +279,20 @@ class StableDiffusion(Family, frozen=True):
         return replace(checkpoint, networks=checkpoint.networks | halves, vae_overflows=overflows)
 
     def with_controlnet(self, checkpoint: Checkpoint, path: Path, config: Path | None) -> Checkpoint:
-        unet = unet_of(checkpoint.networks)
         if config:
-            network = read_config(config, ControlNet.from_config)
-        else:  # the shuffle ControlNet has the usual tensors. Its config says how to use them, and so does its name
-            params = read_model_params(path)
-            pooled = params.get("global_average_pooling", not params and "_shuffle" in path.name.lower())
-            network = replace(ControlNet.like(unet), global_pool_conditions=pooled is True)
+            return self._with_control(checkpoint, read_config(config, ControlNet.from_config), path)
+        # The shuffle ControlNet has the usual tensors. Its config says how to use them, and so does its name.
+        params = read_model_params(path)
+        pooled = params.get("global_average_pooling", not params and "_shuffle" in path.name.lower())
+        return self._with_control(checkpoint, None, path, pooled is True)
+
+    def _with_control(
+        self, checkpoint: Checkpoint, network: ControlNet | None, path: object, pooled: bool = False
+    ) -> Checkpoint:
+        if "unet" not in checkpoint.networks:
+            raise InputError(f"{path} is a ControlNet, and {checkpoint.name} has no UNet for it.")
+        unet = unet_of(checkpoint.networks)
+        network = network or replace(ControlNet.like(unet), global_pool_conditions=pooled)
         if len({(tuple(each.skips()), each.cross_attention_dim, each.pooled_width) for each in (network, unet)}) > 1:
             raise InputError(
                 f"{path} is a ControlNet for another architecture than {checkpoint.name}, which is {self.title}."
@@ -243,6 +315,14 @@ class StableDiffusion(Family, frozen=True):
 
     def configs(self, checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
         return configs_of(checkpoint)
+
+
+def _prefixes(part: str) -> tuple[str, ...]:
+    return (*_PREFIXES[part], "diffusion_model.") if part == "unet" else _PREFIXES[part]
+
+
+def _renamed(stored: Weights, part: str) -> Weights:
+    return stored | {published_name(name, part): weight for name, weight in stored.items()}
 
 
 def unet_of(networks: Mapping[str, Network]) -> UNet:

@@ -38,8 +38,7 @@ def configs_of(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
             ]
             index[checkpoint.family.TOKENIZERS[part]] = ["transformers", "CLIPTokenizer"]
         elif isinstance(network, UNet):
-            del config["residuals"]
-            config |= {"up_block_types": network.up_block_types, "sample_size": checkpoint.family.sides.opt // 8}
+            config = network.config() | {"sample_size": checkpoint.family.sides.opt // 8}
             index[part] = ["diffusers", "UNet2DConditionModel"]
         elif isinstance(network, Vae):
             config |= BLOCK_TYPES | {

@@ -119,13 +119,13 @@ def from_original_names(stored: Mapping[str, Weight], network: Network) -> Weigh
         elif isinstance(network, Vae):
             weight = stored.get(vae_name(name, network))
         else:
-            weight = _clip_weight(stored, name)
+            weight = clip_weight(stored, name)
         if weight := weight or stored.get(name):
             found[name] = replace(weight, stored=_as_matrix(weight.stored, shape))
     return found
 
 
-def _clip_weight(stored: Mapping[str, Weight], name: str) -> Weight | None:
+def clip_weight(stored: Mapping[str, Weight], name: str) -> Weight | None:
     if name == "text_projection.weight":
         weight = stored.get("text_projection")
         return weight and replace(

@@ -92,7 +92,7 @@ def stand_ins(pipe: Any, originals: Mapping[str, Any], parts: Parts, engines: Co
     """What to put in the place of these components of someone else's pipeline."""
     if not hasattr(pipe, "unet"):
         raise InputError(f"A {type(pipe).__name__} has no UNet, so these engines are not for it.")
-    for name in ("cross_attention_dim", "in_channels"):
+    for name in ("cross_attention_dim", "in_channels") if "unet" in parts.checkpoint.networks else ():
         ours = getattr(unet_of(parts.checkpoint.networks), name)
         if pipe.unet and (theirs := getattr(pipe.unet.config, name)) != ours:
             raise InputError(f"The pipeline's UNet has {name} {theirs}, and {parts.checkpoint.name} has {ours}.")

@@ -1,0 +1,1 @@
+"""The ComfyUI nodes. All but ``install`` run only inside ComfyUI."""

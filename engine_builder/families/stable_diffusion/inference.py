@@ -1,0 +1,140 @@
+"""A diffusers config, worked out from the shapes of a part's tensors under any names in use.
+
+No shape tells the number of heads or groups, or an activation. Those are taken to be as in the published models.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from engine_builder.core.errors import InputError
+from engine_builder.families.stable_diffusion.key_names import clip_weight, denoiser_name, vae_name
+from engine_builder.networks.network import Network, Shape
+from engine_builder.networks.unet import UNet
+from engine_builder.networks.vae import VaeDecoder
+from engine_builder.weights.named import Weight, Weights
+
+_HEAD = 64
+_UNSEEN = {
+    "text_encoder": ("hidden_size", "num_attention_heads", "hidden_act"),
+    "unet": ("block_out_channels", "attention_head_dim", "norm_num_groups"),
+    "vae": ("block_out_channels", "norm_num_groups"),
+}
+"""By component: its width, then the settings that no shape tells. They are known only for the published widths."""
+_PUBLISHED_WIDTHS = {128, 256, 320, 512, 640, 768, 1024, 1280}
+_Find = Callable[[str], Weight | None]
+
+
+def config_of(part: str, stored: Weights) -> dict[str, Any] | None:
+    """None if the part's first layers are not there."""
+    try:
+        if part == "unet":
+            return _unet(stored)
+        return _vae(stored, part.removeprefix("vae_")) if part.startswith("vae") else _clip(stored)
+    except LookupError:
+        return None
+
+
+def network_of(
+    parse: Callable[[Mapping[str, Any]], Network], found: Mapping[str, Any], given: Mapping[str, Any], component: str
+) -> Network:
+    conditions = found.get("projection_class_embeddings_input_dim")
+    if conditions not in (None, 2816) and not given.keys() & {"addition_time_embed_dim", "embedded_conditions"}:
+        raise InputError(
+            f"The {component} in memory takes {conditions} added conditions, where SDXL takes 2816. "
+            "The refiner and unCLIP are not supported. For a resized SDXL, give addition_time_embed_dim in config."
+        )
+    try:
+        return parse({**found, **given})
+    except (InputError, msgspec.ValidationError, TypeError) as error:
+        way = "" if given else " If that is not so, give its config: InMemory(weights, config)."
+        raise InputError(f"The {component} in memory cannot be built: {error}.{way}") from error
+
+
+def assumptions(component: str, found: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    size, *unseen = next(settings for start, settings in _UNSEEN.items() if component.startswith(start))
+    widths = found[size] if isinstance(found[size], list) else [found[size]]
+    assumed = [f"{name} {found.get(name, 32)}" for name in unseen if name not in given]
+    if not assumed or set(widths) <= _PUBLISHED_WIDTHS:
+        return []
+    return [
+        f"The {component} in memory has a size of its own, and is assumed to have {' and '.join(assumed)}. "
+        "Its images are wrong if it does not. Give its config: InMemory(weights, config)."
+    ]
+
+
+def _shape(find: _Find, layer: str) -> Shape:
+    if (weight := find(f"{layer}.weight")) is None:
+        raise KeyError(layer)
+    return weight.stored.shape
+
+
+def _count(find: _Find, layers: str) -> int:
+    return next(index for index in itertools.count() if not find(f"{layers.format(index)}.weight"))
+
+
+def _unet(stored: Weights) -> dict[str, Any]:
+    def under(layers: int) -> _Find:
+        return lambda name: stored.get(name) or stored.get(denoiser_name(name, UNet(layers_per_block=layers)))
+
+    layers = _count(under(1), "down_blocks.0.resnets.{}.conv1")
+    find = under(max(layers, 1))
+    levels = range(_count(find, "down_blocks.{}.resnets.0.conv1"))
+    widths = [_shape(find, f"down_blocks.{level}.resnets.0.conv1")[0] for level in levels]
+    depths = [_count(find, f"down_blocks.{level}.attentions.0.transformer_blocks.{{}}.norm1") for level in levels]
+    middle = "mid_block.attentions.0"
+    is_linear = len(_shape(find, f"{middle}.proj_in")) == 2
+    deepest = _count(find, f"{middle}.transformer_blocks.{{}}.norm1")
+    config = {
+        "block_out_channels": widths,
+        "down_block_types": ["CrossAttnDownBlock2D" if depth else "DownBlock2D" for depth in depths],
+        "transformer_layers_per_block": [*(depth or 1 for depth in depths[:-1]), deepest],
+        "attention_head_dim": [max(1, width // _HEAD) for width in widths] if is_linear else 8,
+        "layers_per_block": layers,
+        "cross_attention_dim": _shape(find, f"{middle}.transformer_blocks.0.attn2.to_k")[1],
+        "in_channels": _shape(find, "conv_in")[1],
+        "out_channels": _shape(find, "conv_out")[0],
+        "use_linear_projection": is_linear,
+    }
+    if find("add_embedding.linear_1.weight"):
+        config |= {
+            "addition_embed_type": "text_time",
+            "addition_time_embed_dim": 256,
+            "projection_class_embeddings_input_dim": _shape(find, "add_embedding.linear_1")[1],
+        }
+    return config
+
+
+def _vae(stored: Weights, half: str) -> dict[str, Any]:
+    def find(name: str) -> Weight | None:
+        return stored.get(name) or stored.get(vae_name(name, VaeDecoder()))
+
+    is_decoder = half == "decoder"
+    blocks = f"{half}.{'up' if is_decoder else 'down'}_blocks"
+    widths = [_shape(find, f"{blocks}.{level}.resnets.0.conv1")[0] for level in range(4)]
+    return {
+        "block_out_channels": widths[::-1] if is_decoder else widths,
+        "layers_per_block": _count(find, f"{blocks}.0.resnets.{{}}.conv1") - is_decoder,
+        "latent_channels": _shape(find, "decoder.conv_in")[1]
+        if is_decoder
+        else _shape(find, "encoder.conv_out")[0] // 2,
+    }
+
+
+def _clip(stored: Weights) -> dict[str, Any]:
+    def find(name: str) -> Weight | None:
+        return stored.get(name) or clip_weight(stored, name)
+
+    words, width = _shape(find, "text_model.embeddings.token_embedding")[:2]
+    layers = _count(find, "text_model.encoder.layers.{}.mlp.fc1")
+    return {
+        "vocab_size": words,
+        "hidden_size": width,
+        "intermediate_size": _shape(find, "text_model.encoder.layers.0.mlp.fc1")[0],
+        "num_hidden_layers": 23 if (width, layers) == (1024, 24) else layers,  # SD 2 never reads the last
+        "num_attention_heads": max(1, width // _HEAD),
+        "hidden_act": "gelu" if width > 768 else "quick_gelu",
+        "projection_dim": _shape(find, "text_projection")[0] if find("text_projection.weight") else None,
+    }

@@ -1,0 +1,67 @@
+"""The installer, with real pip, in an environment of its own and with wheels that are made here."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pip
+import pytest
+
+from tests.comfyui.host import INSTALLER
+
+
+def write_wheel(folder, name, version, *requires):
+    module = name.replace("-", "_")
+    info = f"{module}-{version}.dist-info"
+    needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
+    with zipfile.ZipFile(folder / f"{module}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name.partition('-')[0]}.py", f"MADE_BY = '{name} {version}'")
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a Python that has pip and nothing else."""
+    wheels = tmp_path / "wheels"
+    for folder in (wheels, tmp_path / "tools", tmp_path / "my ComfyUI/custom_nodes"):
+        folder.mkdir(parents=True)
+    shutil.copytree(Path(pip.__file__).parent, tmp_path / "tools/pip")
+    for name in ("torch", "torchsde", "onnxruntime", "onnxruntime-gpu", "numpy"):
+        write_wheel(wheels, name, "1.0")
+    write_wheel(wheels, "numpy", "2.0")
+    write_wheel(wheels, "onnx", "1.0", "numpy>=1")
+    write_wheel(wheels, "onnx", "2.0", "numpy>=2")
+    venv.create(tmp_path / "venv", symlinks=os.name != "nt")
+    program = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin") / Path(sys.executable).name
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
+    env |= {"PYTHONPATH": str(tmp_path / "tools"), "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)}
+    env |= {"PIP_CONFIG_FILE": os.devnull, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+    return lambda *words: subprocess.run([program, *words], env=env, capture_output=True, text=True, cwd=tmp_path)
+
+
+def test_it_adds_what_is_missing_and_changes_nothing_that_is_there(python, tmp_path):
+    package = shutil.copytree(INSTALLER.parents[1], tmp_path / "checkout/engine_builder")
+    installed = tmp_path / "my ComfyUI/custom_nodes/trt-build"
+
+    def install(*needs, folder="my ComfyUI"):
+        (package.parent / "pyproject.toml").write_text(f"[project]\nversion = '1.2'\ndependencies = {list(needs)}")
+        return python(package / "comfyui/install.py", folder)
+
+    assert "has no custom_nodes" in install(folder="wheels").stderr
+    assert "the Python that runs ComfyUI" in install("onnx").stderr
+    python("-m", "pip", "install", "torch", "torchsde", "numpy==1.0", "onnxruntime-gpu")
+    assert "pip could not add" in install("onnx>=2").stderr and not installed.exists()
+    for _ in range(2):
+        assert install("onnx", "numpy", "onnxruntime>=1").returncode == 0
+    made = python("-c", "import numpy, onnx, onnxruntime; print(numpy.MADE_BY, onnx.MADE_BY, onnxruntime.MADE_BY)")
+    assert made.stdout.split() == ["numpy", "1.0", "onnx", "1.0", "onnxruntime-gpu", "1.0"]
+    assert list(installed.parent.iterdir()) == [installed] and any(installed.glob("example_workflows/*.json"))
+    (installed / "__init__.py").write_text("someone else's")
+    assert "not made by this installer" in install("onnx").stderr
+    assert (installed / "__init__.py").read_text() == "someone else's"

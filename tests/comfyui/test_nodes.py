@@ -1,0 +1,250 @@
+"""The nodes in a real ComfyUI. The right image is that of the same workflow without them."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import engine_builder
+from tests.comfyui.files import UNETS, write_models
+from tests.comfyui.host import RUN, Node, checkout, started
+
+pytestmark = pytest.mark.xdist_group("comfyui")
+LEAST_PSNR = 35
+RANGES = {"min_size": 64, "opt_size": 64, "max_size": 128}
+QUICK = Node("VAELoader", vae_name="quick.safetensors")
+STOCK = Node("VAELoader", vae_name="stock.safetensors")
+PICTURE = Node("Picture", seed=0, width=72, height=64)
+EMPTY = Node("EmptyLatentImage", width=72, height=64, batch_size=1)
+EXAMPLES = Path(engine_builder.__file__).with_name("comfyui") / "example_workflows"
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    work = tmp_path_factory.mktemp("comfyui")
+    if (source := checkout(work)) is None:
+        pytest.skip("needs ComfyUI: python -m tests.comfyui.fetch")
+    write_models(work / "base/models")
+    with started(source, work / "base", os.environ.get("COMFYUI_PLANS", work / "cache")) as host:
+        yield host
+
+
+def model(name="sd1"):
+    return Node("UNETLoader", unet_name=f"{name}.safetensors", weight_dtype="default")
+
+
+def fast(model, **settings):
+    return Node("TrtBuildModel", model=model, **RANGES | settings)
+
+
+def plain(model, **settings):
+    return model
+
+
+def lora(model, name, kind="LoraLoaderModelOnly"):
+    return Node(kind, model=model, lora_name=f"{name}.safetensors", strength_model=1.0)
+
+
+def prompts(name="sd1", lengths=(77, 77)):
+    width = UNETS[name].cross_attention_dim
+    return [Node("Prompt", seed=seed, tokens=tokens, width=width) for seed, tokens in enumerate(lengths)]
+
+
+def sample(model, conds=None, latent=EMPTY, denoise=1.0):
+    positive, negative = conds or prompts()
+    settings = {"seed": 1, "steps": 3, "cfg": 3.0, "sampler_name": "euler", "scheduler": "normal", "denoise": denoise}
+    latent = Node("Fresh", value=latent, run=RUN)
+    return Node("KSampler", model=model, positive=positive, negative=negative, latent_image=latent, **settings)
+
+
+def draw(*args, **options):
+    return Node("VAEDecode", samples=sample(*args, **options), vae=QUICK)
+
+
+def controlled(name="edges", end=1.0, conds=None):
+    positive, negative = conds or prompts()
+    network = Node("ControlNetLoader", control_net_name=f"{name}.safetensors")
+    settings = {"image": PICTURE, "strength": 0.8, "start_percent": 0.0, "end_percent": end}
+    applied = Node("ControlNetApplyAdvanced", positive=positive, negative=negative, control_net=network, **settings)
+    return applied[0], applied[1]
+
+
+def inpainting(node):
+    positive, negative = prompts()
+    given = {"vae": QUICK, "pixels": PICTURE, "mask": PICTURE[1], "noise_mask": True}
+    conds = Node("InpaintModelConditioning", positive=positive, negative=negative, **given)
+    return draw(node(model("inpaint")), (conds[0], conds[1]), conds[2])
+
+
+def hires(node):
+    larger = Node("LatentUpscaleBy", samples=sample(node(model())), upscale_method="bilinear", scale_by=1.5)
+    return draw(node(model()), latent=larger, denoise=0.6)
+
+
+def v_prediction(model):
+    return Node("ModelSamplingDiscrete", model=model, sampling="v_prediction", zsnr=False)
+
+
+def psnr(one, other):
+    assert one.error is other.error is None, (one.log + other.log)[-4000:]
+    assert one.value.std() > 0.02
+    return float(-10 * (one.value - other.value).square().mean().log10())
+
+
+CASES = {
+    "sd1": lambda node: draw(node(model())),
+    "another checkpoint": lambda node: draw(node(model("sd1-other"))),
+    "sd2 v-prediction": lambda node: draw(v_prediction(node(model("sd2"))), prompts("sd2")),
+    "sdxl": lambda node: draw(node(model("sdxl")), prompts("sdxl")),
+    "inpainting": inpainting,
+    "long prompts": lambda node: draw(node(model()), prompts(lengths=(231, 231))),
+    "unequal prompts": lambda node: draw(node(model()), prompts(lengths=(231, 154))),
+    "two controlnets": lambda node: draw(node(model()), controlled(end=0.4, conds=controlled(end=0.7))),
+    "hires fix": hires,
+    "batch": lambda node: draw(node(model()), latent=Node("RepeatLatentBatch", samples=EMPTY, amount=5)),
+    "lora before": lambda node: draw(node(lora(model(), "a"))),
+    "loras after": lambda node: draw(lora(lora(node(model()), "loha"), "b")),
+    "merge": lambda node: draw(node(Node("ModelMergeSimple", model1=model(), model2=model("sd1-other"), ratio=0.4))),
+    "low memory": lambda node: draw(node(Node("LowMemory", model=lora(model(), "a"), run=RUN))),
+    "fp8 weights": lambda node: draw(node(Node("UNETLoader", unet_name="sd1.safetensors", weight_dtype="fp8_e4m3fn"))),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_image_is_comfyuis_own_and_the_plan_made_it(host, case):
+    theirs, ours = (host.run(CASES[case](node)) for node in (plain, fast))
+    assert psnr(ours, theirs) >= LEAST_PSNR
+    assert ours.calls["unet"] >= 3 and "torch unet" not in ours.calls and "unet" not in theirs.calls
+    assert "missing" not in theirs.log.lower()
+    if case not in ("sd1", "hires fix", "batch", "fp8 weights"):  # or the case would prove nothing
+        assert psnr(ours, host.run(draw(model()))) < LEAST_PSNR
+
+
+def test_loras_come_and_go_exactly_with_no_build(host):
+    base = host.run(draw(fast(model())))
+    a, b, again = (host.run(draw(fast(lora(model(), name)))) for name in "aba")
+    none = host.run(draw(fast(model())))
+    assert torch.equal(a.value, again.value) and torch.equal(base.value, none.value)
+    assert max(psnr(a, b), psnr(a, base), psnr(b, base)) < LEAST_PSNR
+    assert "Building" not in a.log + b.log + again.log + none.log
+
+
+def test_other_branches_get_the_model_as_it_was(host):
+    before = host.run(draw(lora(model(), "b")))
+    both = host.run(Node("ImageBatch", image1=draw(lora(fast(model()), "a")), image2=draw(lora(model(), "b"))))
+    after = host.run(draw(lora(model(), "b")))
+    assert both.calls["unet"] == both.calls["torch unet"] == 3
+    assert torch.equal(both.value[1:], before.value) and torch.equal(after.value, before.value)
+
+
+def hooked():
+    hooks = Node("CreateHookLora", lora_name="a.safetensors", strength_model=1.0, strength_clip=1.0)
+    positive, negative = prompts()
+    settings = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
+    return Node("ConditioningSetProperties", cond_NEW=positive, **settings), negative
+
+
+PATCHES = {
+    "FreeU_V2": lambda model: draw(Node("FreeU_V2", model=model, b1=1.3, b2=1.4, s1=0.9, s2=0.2)),
+    "PerturbedAttentionGuidance": lambda model: draw(Node("PerturbedAttentionGuidance", model=model, scale=3.0)),
+    "bypass LoRA": lambda model: draw(lora(model, "a", "LoraLoaderBypassModelOnly")),
+    "hooks": lambda model: draw(model, hooked()),
+    "T2I-Adapter": lambda model: draw(model, controlled("t2i")),
+    "1386 tokens": lambda model: draw(model, prompts(lengths=(1386, 1386))),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_what_a_plan_cannot_honour_is_named_and_runs_in_torch_or_stops(host, name):
+    theirs, ours = (host.run(PATCHES[name](node(model()))) for node in (plain, fast))
+    assert psnr(ours, theirs) >= LEAST_PSNR and ours.calls["torch unet"] >= 3
+    assert [line for line in ours.log.splitlines() if "runs in torch" in line and name in line]
+    assert name in host.run(PATCHES[name](fast(model(), if_unsupported="stop"))).error
+    assert "torch unet" not in host.run(draw(fast(model()))).calls
+
+
+def test_a_size_outside_the_ranges_stops_or_builds_and_can_be_cancelled(host):
+    wide = Node("EmptyLatentImage", width=136, height=64, batch_size=1)
+    assert "width 136 is outside 64..128" in host.run(draw(fast(model(), if_outside="stop"), latent=wide)).error
+    assert "min_size 128 is above opt_size 64" in host.run(draw(fast(model(), min_size=128))).error
+    builds = host.log().count("Building a plan")
+
+    def cancel():
+        host.wait(lambda: host.log().count("Building a plan") > builds)
+        host.client.post("/interrupt")
+
+    assert host.run(draw(fast(model()), latent=wide), cancel).error == "execution_interrupted"
+    ours = host.run(draw(fast(model()), latent=wide))
+    assert "Building a plan" in ours.log and psnr(ours, host.run(draw(model(), latent=wide))) >= LEAST_PSNR
+
+
+def test_the_memory_manager_counts_our_weights_and_frees_them(host):
+    host.client.post("/free", json={"unload_models": True})
+    first = host.run(draw(fast(model())))
+    assert first.loaded["TensorRT"] >= first.weights == UNETS["sd1"].weight_bytes("fp16")
+    assert "BaseModel" not in first.loaded
+    assert host.run(draw(fast(model()), controlled())).weights == first.weights
+    host.client.post("/free", json={"unload_models": True})
+    host.wait(lambda: not host.run(PICTURE).weights)
+    assert torch.equal(host.run(draw(fast(model()))).value, first.value)
+
+
+def fast_vae(vae, **settings):
+    return Node("TrtBuildVae", vae=vae, min_size=8, opt_size=64, max_size=128, **settings)
+
+
+def round_trip(vae, tiled=False):
+    tiles = {"tile_size": 64, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8} if tiled else {}
+    latent = Node("VAEEncode", pixels=Node("Fresh", value=PICTURE, run=RUN), vae=vae)
+    return Node("VAEDecode" + "Tiled" * tiled, samples=latent, vae=vae, **tiles)
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_the_vae_encodes_and_decodes_as_comfyui_does(host, tiled):
+    theirs, ours = (host.run(round_trip(node(STOCK), tiled)) for node in (plain, fast_vae))
+    assert psnr(ours, theirs) >= LEAST_PSNR
+    assert ours.calls == {name.removeprefix("torch "): count for name, count in theirs.calls.items()}
+
+
+def test_a_later_patch_to_the_vae_is_seen(host):
+    theirs, ours = (host.run(round_trip(Node("Seamless", vae=node(QUICK)))) for node in (plain, fast_vae))
+    assert torch.equal(ours.value, theirs.value) and "circular padding" in ours.log
+    assert "circular" in host.run(round_trip(Node("Seamless", vae=fast_vae(QUICK, if_unsupported="stop")))).error
+
+
+def as_prompt(workflow, known):
+    """What the browser sends for a saved workflow."""
+    links = {link[0]: [str(link[1]), link[2]] for link in workflow["links"]}
+    graph = {}
+    for node in workflow["nodes"]:
+        inputs = {each["name"]: links[each["link"]] for each in node["inputs"]}
+        declared, values = known[node["type"]]["input"], iter(node["widgets_values"])
+        for name, (kind, *details) in (declared["required"] | declared.get("optional", {})).items():
+            if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING", "COMBO"):
+                inputs[name] = next(values)
+                if details and details[0].get("control_after_generate"):
+                    next(values)
+        assert next(values, None) is None
+        graph[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
+    return graph
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.json")), ids=lambda path: path.stem)
+def test_the_example_workflows_run(host, path):
+    assert path.stem in host.client.get("/workflow_templates").json()["trt-build"]
+    workflow = json.loads(path.read_text())
+    known = {}
+    for node in workflow["nodes"]:
+        known |= host.client.get(f"/object_info/{node['type']}").json()
+    graph = as_prompt(workflow, known)
+    small = {"ckpt_name": "whole.safetensors", "lora_name": "a.safetensors", "control_net_name": "edges.safetensors"}
+    small |= {"width": 64, "height": 64, "steps": 2, **RANGES}
+    for node in graph.values():
+        node["inputs"] |= {name: value for name, value in small.items() if name in node["inputs"]}
+        if node["class_type"] == "LoadImage":
+            node |= {"class_type": PICTURE.kind, "inputs": PICTURE.inputs}
+    host.run(Node("Fresh", value=PICTURE, run=RUN))
+    assert host.history(host.submit(graph))["status"]["status_str"] == "success"
+    assert host.run(PICTURE).calls.keys() == {"unet", "vae_decoder"}
