@@ -105,9 +105,10 @@ def _run(
         for batch in dict.fromkeys(batches)
     ]
     own = "swappable" if selection.spec.swappable else "baked"
+    kinds = {"baked": {"swappable": False, "split_weights": False}, "swappable": {"swappable": True}}
     variants = {
-        name: selection.engines_for(cases, swappable=name == "swappable", batch=max(selection.spec.batch, *batches))
-        for name in _VARIANTS[:2]
+        name: selection.engines_for(cases, **changes, batch=max(selection.spec.batch, *batches))
+        for name, changes in kinds.items()
         if name == own or (name in compared and not selection.bundle)
     }
     defaults = (
