@@ -139,7 +139,15 @@ def ensure(
     """
     store = Store(cache_dir)
     report = Reporter(on_event, cancel)
-    resolved = resolve(spec, store.memo, download=build or bool(spec.remote), report=report)
+
+    def vet(checkpoint: Checkpoint) -> None:
+        if any(network.LARGE for network in checkpoint.networks.values()):
+            from engine_builder.resolve.room import vet_baked
+
+            vet_baked(store, spec, checkpoint)
+
+    bakes = build and not spec.swappable and not spec.remote
+    resolved = resolve(spec, store.memo, build or bool(spec.remote), report, vet=vet if bakes else None)
     found = _lookup_all(store, resolved, build=build or bool(spec.remote))
     if len(found) < len(resolved.jobs):
         from engine_builder.resolve.ensure import ensure_jobs

@@ -1,7 +1,7 @@
 """Open the model that a spec names, with its add-ons."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine_builder.addons.lora import with_loras
 from engine_builder.addons.overlay import architecture_of, with_components
-from engine_builder.addons.parts import is_difference, with_controlnet, with_vae
+from engine_builder.addons.parts import is_difference, with_controlnet, with_encoders, with_vae
 from engine_builder.checkpoints.download import Needs
 from engine_builder.checkpoints.folder import read_architecture, subfolders, weight_files, with_folder
 from engine_builder.checkpoints.hub import HUB_ID, Repository
@@ -23,11 +23,22 @@ from engine_builder.spec import Spec, on_disk
 from engine_builder.weights.held import InMemory
 from engine_builder.weights.named import Index, Weights, read_index
 
+Vet = Callable[[Checkpoint], None]
+
 
 def open_model(
-    spec: Spec, remember: Remember, *, with_weights: bool, download: bool, report: Reporter = SILENT
+    spec: Spec,
+    remember: Remember,
+    *,
+    with_weights: bool,
+    download: bool,
+    report: Reporter = SILENT,
+    vet: Vet | None = None,
 ) -> Checkpoint:
-    """Without ``download``, a Hub model has only the weights that are already here."""
+    """Without ``download``, a Hub model has only the weights that are already here.
+
+    ``vet`` may refuse the architecture before any weights are downloaded.
+    """
     held = spec.model if isinstance(spec.model, InMemory) else None
     if held and not held._base:
         if spec.revision:
@@ -38,11 +49,23 @@ def open_model(
     else:
         components = dict(held._weights) if held else {}
         named = on_disk(spec) if held else spec
-        checkpoint = _from_files(named, components, remember, with_weights, download, report)
+        checkpoint = _from_files(named, components, remember, with_weights, download, report, vet)
     checkpoint = _add(checkpoint, spec, remember, report, components)
+    checkpoint.family.check_whole(checkpoint)
+    if with_weights:
+        _check_present(checkpoint, spec)
     for warning in checkpoint.warnings:
         report.warn(warning)
     return checkpoint
+
+
+def _check_present(checkpoint: Checkpoint, spec: Spec) -> None:
+    """UIs keep a transformer, its text encoders and its VAE in files of their own."""
+    for part in (part for part in checkpoint.lacks if part not in checkpoint.weights and part in (spec.parts or PARTS)):
+        option = "--vae" if part in checkpoint.family.AUTOENCODER else "--text-encoder"
+        raise InputError(
+            f"{checkpoint.name} has no {part} ({checkpoint.networks[part].class_name}). Give its file with {option}."
+        )
 
 
 def _is_autoencoder(checkpoint: Checkpoint, component: str) -> bool:
@@ -50,7 +73,13 @@ def _is_autoencoder(checkpoint: Checkpoint, component: str) -> bool:
 
 
 def _from_files(
-    spec: Spec, held: Iterable[str], remember: Remember, with_weights: bool, download: bool, report: Reporter
+    spec: Spec,
+    held: Iterable[str],
+    remember: Remember,
+    with_weights: bool,
+    download: bool,
+    report: Reporter,
+    vet: Vet | None,
 ) -> Checkpoint:
     """Less the weights of the ``held`` components."""
     source = locate(spec.identity)
@@ -64,7 +93,7 @@ def _from_files(
     if isinstance(source, Repository):
         if given and name in FAMILIES:
             wanted = [part for part in wanted if part in FAMILIES[name].networks]
-        return _from_hub(spec, source, wanted if with_weights else (), remember, download, report)
+        return _from_hub(spec, source, wanted if with_weights else (), remember, download, report, vet)
     if not os.path.isdir(source):
         return _from_whole(read_index(source, remember), read_model_params(source), name, wanted)
     checkpoint = read_architecture(source, name)
@@ -94,16 +123,27 @@ def locate(named: Model) -> Path | Repository:
 
 
 def _from_hub(
-    spec: Spec, source: Repository, parts: Sequence[str], remember: Remember, download: bool, report: Reporter
+    spec: Spec,
+    source: Repository,
+    parts: Sequence[str],
+    remember: Remember,
+    download: bool,
+    report: Reporter,
+    vet: Vet | None,
 ) -> Checkpoint:
     name = str(spec.model)
-    needs = Needs(weights=parts, half=spec.precision in (None, "fp16"))
     published = FAMILIES[name].published(name) if name in FAMILIES else None
     if published and not parts:
         return published
-    if published and not source.snapshot(needs):
-        # A bad addition or part is refused before gigabytes are fetched.
-        _add(published, spec, remember, Reporter(lambda event: None), {})
+    needs = Needs(weights=parts, half=spec.precision not in ("bf16", "fp32"))
+    if parts and not source.snapshot(needs) and (published or (download and (vet or spec.encoders))):
+        # A bad addition or part is refused before gigabytes are fetched, and what an addition replaces is not fetched.
+        bare = published or read_architecture(source.fetch(Needs(), report), name)
+        added = _add(bare, spec, remember, Reporter(lambda event: None), {})
+        parts = [part for part in parts if part not in added.weights]
+        needs = replace(needs, weights=parts)
+        if vet:
+            vet(added)
     if local := source.fetch(needs, report) if download else source.snapshot(needs):
         return _add_weights(read_architecture(local, name), local, parts, remember)
     if published:
@@ -141,7 +181,7 @@ def _add(
 
     if spec.vae:
         checkpoint = with_vae(checkpoint, str(spec.vae), remember)
-    checkpoint = with_held(checkpoint)
+    checkpoint = with_held(with_encoders(checkpoint, list(map(str, spec.encoders)), remember))
     for name in spec.controlnets:
         checkpoint = with_controlnet(checkpoint, str(name), remember)
     checkpoint = with_held(checkpoint)  # a ControlNet may build on the denoiser's weights, and be replaced itself
@@ -166,6 +206,8 @@ def _with_prediction(checkpoint: Checkpoint, wanted: str | None, report: Reporte
                 f"If its images are noise or flat, give --prediction-type {other}."
             )
         return checkpoint
+    if checkpoint.settings.flow:
+        raise InputError(f"--prediction-type does not apply to {checkpoint.name}, which is a flow-matching model.")
     if checkpoint.states_prediction and own != wanted:
         report("note", message=f"{checkpoint.name} says that it predicts {own}. {wanted} is used, as you asked.")
     return replace(checkpoint, settings=replace(checkpoint.settings, scheduler=scheduler | {"prediction_type": wanted}))

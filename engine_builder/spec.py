@@ -15,7 +15,7 @@ from engine_builder.core.errors import InputError
 from engine_builder.core.files import absolute, as_text
 from engine_builder.families.family import Lora, Model
 from engine_builder.families.registry import PARTS
-from engine_builder.networks.network import CHUNK, MOST_TOKENS
+from engine_builder.networks.network import CHUNK, LARGEST, MOST_TOKENS
 from engine_builder.weights.held import InMemory, in_memory, is_model
 
 LARGEST_SIDE = 2048
@@ -23,7 +23,7 @@ LONGEST_NAME = 8192
 MOST_RANGES = 4
 LARGEST_BATCH = 64
 PREDICTION_TYPES = ("epsilon", "v_prediction")
-PRECISIONS = ("fp16", "bf16", "fp32")
+PRECISIONS = ("fp16", "bf16", "fp32", "fp8", "int8")
 RUNTIMES = ("tensorrt", "onnx")
 BACKENDS = ("auto", "tensorrt", "rtx")
 RTX_GPUS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
@@ -144,6 +144,7 @@ class Spec:
     parts: str | Sequence[str] = ()
     revision: str | None = None
     vae: str | os.PathLike[str] | None = _option(None, path=True)
+    encoders: Sequence[str | os.PathLike[str]] = _option((), flag="text-encoder", most=3, path=True)
     loras: Sequence[Any] = _option((), flag="lora", most=32, path=True)
     controlnets: Sequence[str | os.PathLike[str]] = _option((), flag="controlnet", most=4, path=True)
     plugins: Sequence[str | os.PathLike[str]] = _option((), flag="plugin", most=16, path=True, code=True)
@@ -222,6 +223,10 @@ class Spec:
                 self._set(name, tuple(parse_lora(item) if name == "loras" else _path(item, option) for item in value))
             elif (value is not None or name == "model") and not (name == "model" and isinstance(value, InMemory)):
                 self._set(name, _path(value, option))
+
+    @property
+    def _quantization(self) -> str | None:
+        return self.precision if self.precision in LARGEST else None
 
     @property
     def identity(self) -> Model:

@@ -31,7 +31,8 @@ def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], remember: Remember
         index = read_index(path, remember)
         layers, unmatched = _layers(index, lora.path)
         matched = {layer: place for layer in layers if (place := table.get(flatten(layer)))}
-        if not matched or not all(_fits(layers[layer], shapes[part][name]) for layer, (part, name) in matched.items()):
+        joined = {layer: [shapes[place.part][name] for name in place.names] for layer, place in matched.items()}
+        if not matched or not all(_fits(layers[layer], joined[layer]) for layer in matched):
             raise InputError(
                 f"{lora.path} {_misfit(layers, matched)}, and {checkpoint.name} is {checkpoint.family.title}."
             )
@@ -41,14 +42,17 @@ def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], remember: Remember
                 f"such as {unmatched[0]}."
             )
         config = _peft_config(path, index)
-        for layer, (part, name) in matched.items():
+        for layer, (part, names, rolled) in matched.items():
             if part in weights and lora.strength:
                 pair = layers[layer]
-                weight = weights[part][name]
-                scale = lora.strength * _scale(pair, config, part, name, lora.path)
-                weights[part][name] = replace(
-                    weight, deltas=(*weight.deltas, Delta(pair["down"], pair["up"], pair.get("alpha"), scale))
-                )
+                scale = lora.strength * _scale(pair, config, part, names[0], lora.path)
+                start = 0
+                for name, (rows, *_) in zip(names, joined[layer], strict=True):
+                    up = replace(pair["up"].rows(start, rows), rolled=rolled)
+                    weight = weights[part][name]
+                    delta = Delta(pair["down"], up, pair.get("alpha"), scale)
+                    weights[part][name] = replace(weight, deltas=(*weight.deltas, delta))
+                    start += rows
     return replace(checkpoint, weights=weights)
 
 
@@ -79,7 +83,8 @@ def _layers(index: Index, name: str) -> tuple[dict[str, dict[str, Weight]], list
     return layers, others
 
 
-def _fits(pair: Mapping[str, Weight], shape: Shape) -> bool:
+def _fits(pair: Mapping[str, Weight], joined: Sequence[Shape]) -> bool:
+    shape = (sum(each[0] for each in joined), *joined[0][1:])
     down = pair["down"].stored
     up = pair["up"].stored
     if min(len(down.shape), len(up.shape)) < 2 or not {down.dtype, up.dtype} <= FLOAT_BYTES.keys():

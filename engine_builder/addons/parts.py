@@ -1,4 +1,4 @@
-"""Parts that come from a file or folder of their own: another VAE, and ControlNets."""
+"""Parts that come from a file or folder of their own: another VAE, text encoders and ControlNets."""
 
 import os
 from collections.abc import Sequence
@@ -6,19 +6,37 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine_builder.checkpoints.folder import with_folder
+from engine_builder.checkpoints.folder import weight_files, with_folder
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import Remember
 from engine_builder.families.family import Checkpoint
+from engine_builder.networks.clip import Clip
 from engine_builder.weights.named import read_index
 
 
 def with_vae(checkpoint: Checkpoint, name: str, remember: Remember) -> Checkpoint:
-    """A file with no config must have the architecture of the VAE that it replaces."""
     path = Path(name).expanduser()
     path = path / "vae" if os.path.isdir(path / "vae") else path
-    checkpoint = checkpoint.family.with_vae(checkpoint, _config_of(path))
+    stored = {} if os.path.isdir(path) else read_index(path, remember).weights
+    checkpoint = checkpoint.family.with_vae(checkpoint, _config_of(path), stored)
     return _with_weights(checkpoint, checkpoint.family.AUTOENCODER, path, remember)
+
+
+def with_encoders(checkpoint: Checkpoint, names: Sequence[str], remember: Remember) -> Checkpoint:
+    """Each file's tensors tell which of the model's text encoders it is."""
+    parts: list[str] = []
+    for path in (Path(name).expanduser() for name in names):
+        files = weight_files(path, Clip()) if os.path.isdir(path) else [path]
+        if not files:
+            raise InputError(f"--text-encoder {path} has no model.safetensors. Name the text encoder's file or folder.")
+        stored = {name: weight for file in files for name, weight in read_index(file, remember).weights.items()}
+        config = path / "config.json" if os.path.isfile(path / "config.json") else None
+        checkpoint, part = checkpoint.family.with_encoder(checkpoint, stored, config, path)
+        if part in parts:
+            raise InputError(f"--text-encoder {path} and {names[parts.index(part)]} are both the model's {part}.")
+        checkpoint = checkpoint.family.with_weights(checkpoint, stored, [part], [part], path)
+        parts.append(part)
+    return checkpoint
 
 
 def with_controlnet(checkpoint: Checkpoint, name: str, remember: Remember) -> Checkpoint:

@@ -44,7 +44,7 @@ def measure(
         for part, network in generator.parts.checkpoint.networks.items():
             axes = {
                 "batch": params.count * max(1, network.ROWS_PER_IMAGE),
-                "tokens": generator.tokens.min,
+                "tokens": generator.tokens.opt,
                 **params.size._asdict(),
             }
             inputs = example_inputs(network, precisions.get(part, "fp32"), axes, generator.parts.device)

@@ -13,8 +13,8 @@ from engine_builder.runtime.reference import example_inputs, outputs_of, torch_p
 
 _LIMITS = {
     # The CPU rounds to fp16 between operations at most. A GPU also sums in fp16, and multiplies fp32 as TF32 (11 bits).
-    "onnx": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2},
-    "tensorrt": {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1},
+    "onnx": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2, "fp8": 2e-1, "int8": 2e-1},
+    "tensorrt": {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1, "fp8": 2e-1, "int8": 2e-1},
 }
 
 
@@ -38,8 +38,10 @@ def compare_part(loaded: Loaded, name: str, axes: Mapping[str, int], seed: int =
     part = loaded[name]
     engine = part.engine
     inputs = example_inputs(engine.network, engine.precision, axes, loaded.device, seed)
-    expected = outputs_of(torch_part(engine.network, loaded.checkpoint.weights[name], "fp32", loaded.device)(**inputs))
-    limit = _LIMITS[loaded.runtime][engine.precision]
+    original = torch_part(engine.network, loaded.checkpoint.weights[name], "fp32", loaded.device, streamed=True)
+    expected = outputs_of(original(**inputs))
+    precision = engine.quantization or engine.precision
+    limit = _LIMITS[loaded.runtime][precision]
     names = [tensor.name for tensor in engine.outputs]
     theirs, ours = (
         IterationResult({name: value.double().cpu().numpy() for name, value in zip(names, side, strict=True)})
@@ -49,4 +51,4 @@ def compare_part(loaded: Loaded, name: str, axes: Mapping[str, int], seed: int =
         results = SnrCompareFunc(-20 * math.log10(limit))(theirs, ours)
     for output, result in results.items():
         error = 10 ** (-result.snr / 20)  # signal over noise, in decibels, is the relative error upside down
-        yield Comparison(name, output, engine.precision, error if math.isfinite(error) else None, limit, bool(result))
+        yield Comparison(name, output, precision, error if math.isfinite(error) else None, limit, bool(result))

@@ -116,7 +116,10 @@ def open_bundle(
     if model and (made := index.model):  # the bundle's options hold for any weights
         revision = made.revision if absolute(model).name == made.model else None
         vae = made.vae and folder / subfolders(checkpoint.networks)[checkpoint.family.AUTOENCODER[0]]
-        spec = dataclasses.replace(spec, vae=vae, prediction_type=made.prediction_type, revision=revision)
+        encoders = [folder / part for part in checkpoint.family.TOKENIZERS if made.encoders and not made.loras]
+        spec = dataclasses.replace(
+            spec, vae=vae, encoders=encoders, prediction_type=made.prediction_type, revision=revision
+        )
     return Bundle(folder, index, spec, msgspec.structs.replace(checkpoint, networks=networks), Store(cache_dir))
 
 

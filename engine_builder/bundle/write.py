@@ -45,8 +45,11 @@ def write_bundle(
         )
     check_plugins_reach(spec, checkpoint, [part for part in checkpoint.networks if part not in engines])
     kept = list(checkpoint.networks)
-    if not weights:  # a ControlNet or another VAE is no part of the model that the bundle is later given
-        kept = [*checkpoint.controlnets, *(family.AUTOENCODER if spec.vae else ())] if spec.swappable else []
+    if (
+        not weights
+    ):  # a ControlNet, VAE or text encoder that was added is no part of the model that the bundle is later given
+        added = [*family.AUTOENCODER * bool(spec.vae), *tuple(family.TOKENIZERS) * bool(spec.encoders)]
+        kept = [*checkpoint.controlnets, *added] if spec.swappable else []
     if not checkpoint.weights.keys() >= set(kept):
         checkpoint = engines._open(dataclasses.replace(spec, parts=()), report)
     tokenizers = tokenizer_folders(spec, checkpoint, report)
@@ -106,11 +109,7 @@ def _write_weights(
     """As they are built: in their part's precision, with any LoRA merged."""
     folders = subfolders(checkpoint.networks)
     for inner, last in {folders[part]: part for part in parts}.items():
-        from safetensors import SafetensorError
-        from safetensors.torch import save_file
-
-        from engine_builder.weights.arrays import Reader
-        from engine_builder.weights.merge import as_tensor
+        from engine_builder.weights.arrays import save_weights
 
         weights = {
             name: weight
@@ -120,15 +119,10 @@ def _write_weights(
         }
         kind = checkpoint.family.precision(checkpoint, last, precision)
         path = draft / inner / weight_file_names(checkpoint.networks[last])[0]
-        if kind == "bf16" and inner not in map(folders.get, planned):  # torch runs it, and should not get it rounded
+        is_rounded = kind == "bf16" and any(weight.stored.dtype != "bfloat16" for weight in weights.values())
+        if is_rounded and inner not in map(folders.get, planned):  # torch runs it in fp32
             kind = "fp32"
-        read = Reader(kind)
-        tensors = {name: as_tensor(read(name, weight), kind) for name, weight in weights.items()}
-        try:
-            save_file(tensors, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        shutil.copymode(draft / inner / "config.json", path)  # safetensors ignores the umask
+        save_weights(weights, kind, path)
         check_unchanged(weights)
 
 

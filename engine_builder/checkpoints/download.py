@@ -37,7 +37,7 @@ class Needs(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def download(report: Reporter, repository: str, revision: str, needs: Needs, cache: Path) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
     commit, listing = _list_files(repository, revision)
     folder = cache / f"models--{repository.replace('/', '--')}" / "snapshots" / commit
@@ -49,7 +49,13 @@ def download(report: Reporter, repository: str, revision: str, needs: Needs, cac
         bar = {"tqdm_class": _progress_bar(report, part, name)} if takes_bar else {}
         if part:
             report("started", part, "download", name)
-        hf_hub_download(repository, name, revision=commit, cache_dir=cache, **bar)
+        try:
+            hf_hub_download(repository, name, revision=commit, cache_dir=cache, **bar)
+        except errors.GatedRepoError as error:
+            raise InputError(
+                f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, and then set "
+                "HF_TOKEN or run: hf auth login. Building an alias with --swappable needs neither."
+            ) from error
         if part:
             report("progress", part, "download", name, 1.0)
             report("finished", part, "download", name)

@@ -17,6 +17,8 @@ TOKENIZER_FILES = (
     "tokenizer.json",
     "vocab.json",
     "merges.txt",
+    "spiece.model",
+    "chat_template.jinja",
     "tokenizer_config.json",
 )
 

@@ -9,7 +9,7 @@ import click
 from engine_builder.bench.records import Record, read_records, regressions, write_records
 from engine_builder.cli.options import running_options
 from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
-from engine_builder.core.errors import InputError
+from engine_builder.core.errors import InputError, TooLargeError
 from engine_builder.core.events import Reporter
 from engine_builder.generation.selection import Selection
 from engine_builder.spec import LARGEST_BATCH, check_choice, parse_size
@@ -105,17 +105,23 @@ def _run(
         for batch in dict.fromkeys(batches)
     ]
     own = "swappable" if selection.spec.swappable else "baked"
-    kinds = {"baked": {"swappable": False, "split_weights": False}, "swappable": {"swappable": True}}
-    variants = {
-        name: selection.engines_for(cases, **changes, batch=max(selection.spec.batch, *batches))
-        for name, changes in kinds.items()
-        if name == own or (name in compared and not selection.bundle)
+    kinds: dict[str, dict[str, Any]] = {
+        "baked": {"swappable": False, "split_weights": False},
+        "swappable": {"swappable": True},
     }
+    variants = {}
+    for name in (name for name in kinds if name == own or (name in compared and not selection.bundle)):
+        try:
+            variants[name] = selection.engines_for(cases, **kinds[name], batch=max(selection.spec.batch, *batches))
+        except TooLargeError as error:
+            if name == own and ("swappable" not in compared or selection.bundle):
+                raise
+            report.warn(f"Baked plans are left out. {error}")
     defaults = (
         {"warmup": 1, "iterations": 3, "runs": 1} if gpu is None else {"warmup": 20, "iterations": 100, "runs": 10}
     )
     counts = {name: default if sweep[name] is None else sweep[name] for name, default in defaults.items()}
-    method = Method(cases=cases, gpu=gpu, labels=labels(variants[own], runtime, gpu), **counts)
+    method = Method(cases=cases, gpu=gpu, labels=labels(next(iter(variants.values())), runtime, gpu), **counts)
     return list(run_suite(variants, [name for name in _VARIANTS[2:] if name in compared], method, report))
 
 

@@ -78,7 +78,8 @@ def show_engines(engines: Mapping[str, Engine], as_json: bool) -> None:
             "unreported" if engine.activation_bytes is None else f"up to {format_bytes(engine.activation_bytes)} of"
         )
         click.echo(
-            f"{part}: {engine.status}, {engine.precision}, {'swappable' if engine.swappable else 'baked'}, "
+            f"{part}: {engine.status}, {engine.quantization or engine.precision}, "
+            f"{'swappable' if engine.swappable else 'baked'}, "
             f"{format_bytes(engine.size)}"
         )
         for profile in engine.profiles:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from engine_builder.cli.options import running_options
 from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
@@ -25,8 +26,8 @@ _FILE = click.Path(path_type=Path)
 @click.option("--prompt", "prompts", multiple=True, required=True, help=f"Repeat it for up to {MOST_PROMPTS} prompts.")
 @click.option("--negative-prompt", default="")
 @click.option("--size", metavar="WxH", help="Default: the size of --image, or the one the engines are tuned for.")
-@click.option("--steps", default=25, show_default=True)
-@click.option("--guidance", default=7.5, show_default=True, help="1 or less turns it off, which halves the work.")
+@click.option("--steps", default=Parameters.steps, help="Default: 25, or what a FLUX or SD3 model was made for.")
+@click.option("--guidance", default=Parameters.guidance, help="Default: 7.5, or likewise. 1 or less turns it off.")
 @click.option("--seed", type=int, help="Of the first image; the others count up. Default: random.")
 @click.option(
     "--scheduler", metavar="NAME", help="euler, euler-a, ddim, dpm++2m, unipc, ... or a diffusers class name."
@@ -72,6 +73,10 @@ def generate(
     with progress() as listener:
         report = Reporter(listener)
         selection = Selection(options, runtime, cache_dir, not no_build, report, weights_from)
+        source = click.get_current_context().get_parameter_source
+        given |= {name: value for name, value in selection.defaults.items() if source(name) is ParameterSource.DEFAULT}
+        if chosen and not size:
+            chosen = _size_of(given["image"], selection.checkpoint.side_step)
         params = Parameters(size=chosen or selection.default_size, **given)
         from engine_builder.generation.results import Run
 
@@ -97,12 +102,13 @@ def generate(
     return click.echo("\n".join(str(image["path"]) for image in images))
 
 
-def _size_of(image: Any) -> Size:
-    if not 8 <= min(image.size) <= max(image.size) <= LARGEST_SIDE:
+def _size_of(image: Any, step: int = 8) -> Size:
+    if not step <= min(image.size) <= max(image.size) <= LARGEST_SIDE:
         raise InputError(
-            f"The image is {image.width}x{image.height}, and sides are from 8 to {LARGEST_SIDE}. Scale it with --size."
+            f"The image is {image.width}x{image.height}, and sides are from {step} to {LARGEST_SIDE}. "
+            "Scale it with --size."
         )
-    return Size(image.width // 8 * 8, image.height // 8 * 8)
+    return Size(image.width // step * step, image.height // step * step)
 
 
 def _output_stem(out: Path) -> Path:

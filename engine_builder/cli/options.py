@@ -74,6 +74,13 @@ _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
     click.option("--parts", metavar="A,B", help=f"Only these, of: {', '.join(PARTS)}."),
     click.option("--revision", metavar="NAME", help="Branch, tag or commit of a Hub model."),
     click.option("--vae", metavar="PATH", help="Another VAE: a folder or a file."),
+    click.option(
+        "--text-encoder",
+        "encoders",
+        multiple=True,
+        metavar="PATH",
+        help="For FLUX or SD3: clip_l, t5xxl, ... Repeatable.",
+    ),
     click.option("--lora", "loras", multiple=True, metavar="FILE[:STRENGTH]", help="Repeatable."),
     click.option("--controlnet", "controlnets", multiple=True, metavar="PATH", help="A folder or a file. Repeatable."),
     click.option(

@@ -1,7 +1,7 @@
 """A MODEL whose denoiser runs on a plan.
 
 Nothing is done until a sampler loads the model, as later nodes may still patch it. The memory manager is then handed
-our resident in the model's place, so the torch weights stay off the GPU, and ``_forward`` is patched for that run.
+our resident in the model's place, so the torch weights stay off the GPU, and its method is patched for that run.
 """
 
 import contextlib
@@ -96,7 +96,7 @@ class Run:
         controls = list(_controls(conds))
         for family in FAMILIES.values():
             self._hosting = family.hosting()
-            if config := self._hosting.denoiser_config(self._module, bool(controls)):
+            if (config := self._hosting.denoiser_config(self._module, bool(controls))) is not None:
                 break
         else:
             raise CannotRunError(f"trt-build has no plans for {type(patcher.model).__name__}")
@@ -120,7 +120,9 @@ class Run:
             yield "a trainer that needs its torch weights"
 
     def axes(self, rows: int, latent: Sequence[int]) -> dict[str, int]:
-        return {"batch": rows, "width": latent[-1] * self._hosting.CELL, "height": latent[-2] * self._hosting.CELL}
+        step = self.served.resident.network.side_step
+        height, width = (-(-side * self._hosting.CELL // step) * step for side in latent[-2:])
+        return {"batch": rows, "width": width, "height": height}
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[Any]:
@@ -138,42 +140,36 @@ class Run:
         """Clones share their record of patched objects, so loading any of them undoes ours, even if we never stop."""
         self.served.fill()
         own = self._own = self._patcher.clone()  # kept, as a dynamic one offloads its wrappers when it is freed
-        own.add_object_patch(f"{INNER}._forward", self.forward)
+        own.add_object_patch(f"{INNER}.{self._hosting.METHOD}", self.forward)
         self._patcher.model_patches_to(own.load_device)
         self._patcher.model_patches_to(own.model_dtype())
         own.patch_model(load_weights=False)
 
     def stop(self) -> None:
-        if vars(self._module).get("_forward") == self.forward:
+        if vars(self._module).get(self._hosting.METHOD) == self.forward:
             self._patcher.unpatch_model(unpatch_weights=False)
-            del self._module._forward  # ComfyUI puts back a bound method, which would keep the model from being freed
+            # ComfyUI puts back a bound method, which would keep the model from being freed.
+            delattr(self._module, self._hosting.METHOD)
 
-    def forward(
-        self,
-        x: torch.Tensor,
-        timesteps: Any = None,
-        context: Any = None,
-        y: Any = None,
-        control: Any = None,
-        transformer_options: Any = None,
-        **more: Any,
-    ) -> Any:
+    def forward(self, *args: Any, **options: Any) -> Any:
+        given = dict(zip(self._hosting.ARGUMENTS, args, strict=False)) | options
+        x = given["x"]
         try:
-            obstacles.refuse(obstacles.in_options(transformer_options))
+            obstacles.refuse(obstacles.in_options(given["transformer_options"]))
             if self._patcher.current_hooks:
                 raise CannotRunError("it has hooks")
             axes = self.axes(len(x), x.shape)
-            axes["tokens"] = context.shape[1]
+            axes["tokens"] = given["context"].shape[1]
             part = self.served.part(axes)
             if (idle := self._idle.get(x.shape)) is None:
                 idle = self._idle[x.shape] = self._hosting.idle_inputs(part.engine.network, axes, x.device)
-            inputs = self._hosting.denoiser_inputs(x, timesteps, context, y, control, idle)
-            return part(**inputs).to(x.dtype)
+            result = part(**self._hosting.denoiser_inputs(given, idle)).to(x.dtype)
+            return result if result.shape[2:] == x.shape[2:] else result[:, :, : x.shape[2], : x.shape[3]]
         except ShapeError:
             raise
         except (InputError, UnsupportedSystemError) as error:
             self._go_on_in_torch(error)
-        return self._module._forward(x, timesteps, context, y, control, transformer_options, **more)
+        return getattr(self._module, self._hosting.METHOD)(*args, **options)
 
     def _go_on_in_torch(self, error: Exception) -> None:
         self._choices.give_up("model", error)

@@ -7,6 +7,7 @@ from engine_builder.comfyui import autoencoder, denoiser
 from engine_builder.comfyui.choices import OUTSIDE, UNSUPPORTED, Choices
 from engine_builder.core.errors import InputError
 from engine_builder.families.registry import FAMILIES
+from engine_builder.networks.network import LARGEST
 from engine_builder.spec import LARGEST_BATCH, LARGEST_SIDE, PRECISIONS
 
 
@@ -19,7 +20,7 @@ _OPTIONAL = {
     "min_size": _side("The shortest side"),
     "opt_size": _side("The side that the plan is tuned for"),
     "max_size": _side("The longest side"),
-    "precision": (["auto", *PRECISIONS], {"tooltip": "Try bf16 or fp32 if a model overflows fp16."}),
+    "precision": (["auto", *PRECISIONS], {"tooltip": "bf16 and fp32 have more range. fp8 and int8 halve the weights."}),
     "if_outside": (list(OUTSIDE), {"tooltip": "What to do with a size outside these."}),
     "if_unsupported": (list(UNSUPPORTED), {"tooltip": "What to do with a patch that a plan cannot honour."}),
 }
@@ -59,7 +60,8 @@ class TrtBuildVae:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"vae": ("VAE",)}, "optional": _OPTIONAL, "hidden": {"node": "UNIQUE_ID"}}
+        floats = {"precision": (["auto", *(each for each in PRECISIONS if each not in LARGEST)],)}
+        return {"required": {"vae": ("VAE",)}, "optional": _OPTIONAL | floats, "hidden": {"node": "UNIQUE_ID"}}
 
     def accelerate(self, vae: Any, **settings: Any) -> tuple[Any]:
         return (autoencoder.accelerate(vae, _checked(settings)),)

@@ -32,6 +32,7 @@ class Snapshot:
         self.device = patcher.load_device
         self._patcher = weakref.ref(patcher)
         self._prefix = prefix
+        self.latest: dict[str, Any] = {}
 
     @functools.cached_property
     def entries(self) -> dict[str, list[Any]]:
@@ -42,6 +43,7 @@ class Snapshot:
 
     def let_go(self) -> None:
         vars(self).pop("entries", None)
+        self.latest = {}
 
     def tensors(self) -> dict[str, Held]:
         keys = (key for key in self.entries if not key.endswith(_QUANTIZER_STATE))
@@ -75,8 +77,12 @@ class Patched(Held):
             raise CannotRunError(f"its checkpoint lacks {self._key}")
         if not patches:
             return convert(weight)
-        copy = comfy.model_management.cast_to_device(weight, self._snapshot.device, torch.float32, copy=True)
-        return comfy.lora.calculate_weight(patches, convert(copy, inplace=True), self._key)
+        if self._key not in self._snapshot.latest:  # Q, K and V may be one weight, and are asked for in turn
+            copy = comfy.model_management.cast_to_device(weight, self._snapshot.device, torch.float32, copy=True)
+            self._snapshot.latest = {
+                self._key: comfy.lora.calculate_weight(patches, convert(copy, inplace=True), self._key)
+            }
+        return self._snapshot.latest[self._key]
 
     def check_unchanged(self) -> None:
         """ComfyUI never changes a model's own weights, and renews ``patches_uuid`` with every patch."""

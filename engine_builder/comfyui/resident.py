@@ -106,7 +106,8 @@ class Served:
         network = checkpoint.networks[part]
         self._asked = profiles_for(network, self._spec, checkpoint.family.sides)[0]
         self.tuned_for = self._asked["width"].opt
-        key = (network, str(self._asked), checkpoint.family.precision(checkpoint, part, self._spec.precision), device)
+        precision = checkpoint.family.precision(checkpoint, part, self._spec.precision)
+        key = (network, str(self._asked), precision, self._spec._quantization, device)
         self.resident = _residents[key] = _residents.get(key) or Resident(part, network, device)
         _residents.move_to_end(key)
         while len(_residents) > KEPT:
@@ -158,7 +159,7 @@ class Served:
         least, most = sorted(axes[axis] for axis in _SIDES)
         return dataclasses.replace(
             self._spec,
-            min_size=had.min if least >= had.min else 8,
+            min_size=had.min if least >= had.min else self.resident.network.side_step,
             opt_size=asked.opt,
             max_size=had.max if most <= had.max else -(-most // 512) * 512,
         )

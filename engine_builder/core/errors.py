@@ -29,6 +29,10 @@ class UnsupportedSystemError(Error):
     exit_status = 4
 
 
+class TooLargeError(UnsupportedSystemError):
+    """A baked build would not fit in memory."""
+
+
 class BuildError(Error):
     """A stage failed. Nothing was published for its part."""
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from engine_builder.core.errors import needing_packages
+from engine_builder.core.errors import InputError, needing_packages
 from engine_builder.networks.network import Network, Range
 from engine_builder.weights.named import Index, Weights
 
@@ -38,6 +38,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     controlnets: tuple[str, ...] = ()
     prediction_type: str | None = None
     tokenizer: str | None = None
+    encoders: tuple[str, ...] = ()
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,6 +51,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     latents_mean: tuple[float, ...] | None = None
     latents_std: tuple[float, ...] | None = None
     """By channel, for a model that was trained on normalized latents."""
+    latent_shift: float | None = None
+    flow: bool = False
+    """Whether it is sampled by flow matching, and has no prediction type."""
+    steps: int = 25
+    guidance: float = 7.5
+    """These two are what ``generate`` uses unless it is told."""
+    distilled: bool = False
+    """Whether it was trained to need no second pass without the prompt."""
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,10 +78,25 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     doubt: str = ""
     """Why that default may well be wrong."""
     warnings: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+    """Parts that its file leaves to other files. Until those are given, they have the published architecture."""
+
+    @property
+    def side_step(self) -> int:
+        return max(network.side_step for network in self.networks.values())
 
     @property
     def controlnets(self) -> list[str]:
         return [part for part, network in self.networks.items() if network.KIND]
+
+
+class Layer(NamedTuple):
+    """What one entry of a LoRA changes: these weights, joined along their first axis."""
+
+    part: str
+    names: tuple[str, ...]
+    rolled: bool = False
+    """Whether the LoRA has their two halves in the other order."""
 
 
 class Family(msgspec.Struct, frozen=True, kw_only=True):
@@ -116,6 +140,19 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
         """The architecture of a whole model in one source, with ``params`` beside it. None if it is another's."""
         raise NotImplementedError
 
+    def with_encoder(
+        self, checkpoint: Checkpoint, stored: Weights, config: Path | None, where: object
+    ) -> tuple[Checkpoint, str]:
+        """With the architecture of the text encoder that these tensors are, and the name of its part."""
+        raise InputError(f"--text-encoder is for FLUX and SD3. {checkpoint.name} is {self.title}, and brings its own.")
+
+    def check_whole(self, checkpoint: Checkpoint) -> None:
+        """Raise ``InputError`` if parts that came from several places do not fit together."""
+
+    def takes_tokenizer(self, name: str, folder: Path) -> bool:
+        """Whether the one in this folder is of the right kind for that name."""
+        return True
+
     def parts_in(self, component: str) -> list[str]:
         """The parts whose weights this component of a pipeline holds. A model may number some, as in controlnet_2."""
         return [
@@ -145,18 +182,19 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def precision(self, checkpoint: Checkpoint, part: str, wanted: str | None) -> str:
+        """A float type. With 8-bit layers, it is that of all the others."""
         raise NotImplementedError
 
-    def with_vae(self, checkpoint: Checkpoint, config: Path | None) -> Checkpoint:
-        """With the autoencoder that the config describes. With no config, the architecture stays."""
+    def with_vae(self, checkpoint: Checkpoint, config: Path | None, stored: Weights) -> Checkpoint:
+        """With the autoencoder that the config describes, or else the one that has these tensors."""
         raise NotImplementedError
 
     def with_controlnet(self, checkpoint: Checkpoint, path: Path, config: Path | None) -> Checkpoint:
         """With one more ControlNet as its last part: the one that the config describes, or else the usual one."""
         raise NotImplementedError
 
-    def lora_layers(self, networks: Mapping[str, Network]) -> dict[str, tuple[str, str]]:
-        """Every spelling of every layer that a LoRA can change, with underscores for dots: its part and weight."""
+    def lora_layers(self, networks: Mapping[str, Network]) -> dict[str, Layer]:
+        """Every spelling of every layer that a LoRA can change, with underscores for dots."""
         raise NotImplementedError
 
     def claims_lora(self, inputs: Mapping[str, int]) -> bool:
@@ -172,8 +210,10 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def pipeline(self) -> Any:
+        """Whatever has the functions of ``stable_diffusion/pipeline.py``."""
         with needing_packages():
             return importlib.import_module(self.PIPELINE)
 
     def hosting(self) -> Any:
+        """Whatever has the members of ``stable_diffusion/hosting.py``."""
         return importlib.import_module(self.HOSTING)

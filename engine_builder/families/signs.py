@@ -3,10 +3,15 @@
 import re
 from collections.abc import Iterable
 
+_TRANSFORMER = r"(double|joint|single_transformer)_blocks\.|pos_embed\.proj\."
 _SIGNS = {
     r"lora[._](linear_layer\.)?(down|up|A|B)\.|hada_w1|lokr_w1": "a LoRA. Give it with --lora, beside a model",
-    r"double_blocks\.|single_transformer_blocks\.": "a Flux model, which is not supported",
-    r"joint_blocks\.|pos_embed\.proj\.": "an SD3 model, which is not supported",
+    r"distilled_guidance_layer\.": "Chroma, which is not supported",
+    r"controlnet_(single_)?blocks\.|pos_embed_input\.": "a ControlNet for FLUX or SD3, which is not supported",
+    r"\.quant_state\.bitsandbytes|\.absmax$": "quantized as NF4 by bitsandbytes, which is not supported",
+    r"\.qweight$": "quantized in 4 bits, as by Nunchaku or AWQ, which is not supported",
+    _TRANSFORMER: "a transformer that is neither FLUX nor SD3, or that lacks its first layers",
+    r"^(encoder\.block|model\.layers|text_model\.encoder)\.": "a text encoder. Give it with --text-encoder",
     r"^lllite_unet_": "a ControlLLLite, which is not supported",
     r"^(adapter\.)?body\.\d": "a T2I-Adapter, which is not supported",
     r"^(image_proj|ip_adapter)\.": "an IP-Adapter, which is not supported",
@@ -17,6 +22,10 @@ _SIGNS = {
     r"^(first_stage_model\.)?decoder\.conv_in\.": "a VAE. Give it with --vae, beside a model",
     r"^(emb_params|string_to_param|clip_l$)": "a textual inversion, which is not supported",
 }
+
+
+def is_transformer(names: Iterable[str]) -> bool:
+    return bool(re.search(_TRANSFORMER, "\n".join(names)))
 
 
 def kind_of(names: Iterable[str]) -> str:

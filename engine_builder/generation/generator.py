@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from engine_builder.pipelines.loaded import Loaded
 from engine_builder.pipelines.schedulers import check_steps, make_scheduler
 from engine_builder.pipelines.stock import check_task, stock_pipeline
 from engine_builder.runtime.timeline import Timeline
+from engine_builder.spec import Size
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class ImageGenerator:
     @staticmethod
     def of(loaded: Loaded) -> "ImageGenerator":
         batch = loaded.spec.batch
-        tokens = Range(CHUNK, CHUNK, loaded.spec.tokens)
+        usual = loaded.checkpoint.family.networks[loaded.checkpoint.family.DENOISER].TOKENS
+        tokens = Range(CHUNK, usual, max(usual, loaded.spec.tokens))
         if denoiser := loaded.get(loaded.checkpoint.family.DENOISER):
             profile = denoiser.engine.profiles[0]
             batch = max(1, profile["batch"].max // denoiser.engine.network.ROWS_PER_IMAGE)
@@ -66,10 +69,14 @@ def generate(
 
     parts = dataclasses.replace(generator.parts, call=timed)
     check_parameters(parts.checkpoint, params)
-    for warning in params.unheeded():
+    family = parts.checkpoint.family.pipeline()
+    ignored = family.unheeded(
+        parts.checkpoint, generator.tokenizers, params.prompts, params.negative_prompt, params.guidance
+    )
+    for warning in (*params.unheeded(), *ignored):
         report.warn(warning)
     pipe = pipeline(params.task)
-    encode = functools.partial(parts.checkpoint.family.pipeline().conditions, parts, generator.tokenizers)
+    encode = functools.partial(family.conditions, parts, generator.tokenizers)
     negative = params.negative_prompt if params.guided else None
     tokens = {prompt: _tokens(generator, params, prompt, report) for prompt in params.prompts}
     wanted = list(enumerate((prompt for prompt in params.prompts for _ in range(params.count)), params.seed))
@@ -83,9 +90,8 @@ def generate(
                 generators = [torch.Generator().manual_seed(seed) for seed, _ in batch]
                 images = _sample(pipe, params, [params.image] * len(batch), conditions, generators, report)
                 if params.upscale > 1:
-                    images = _sample(
-                        pipeline("img2img"), params.second_pass(images[0]), images, conditions, generators, report
-                    )
+                    second = params.second_pass(images[0], parts.checkpoint.side_step)
+                    images = _sample(pipeline("img2img"), second, images, conditions, generators, report)
             report("finished", stage="generate")
             yield from (
                 Picture(image, prompt, seed, pipe.scheduler)
@@ -118,7 +124,10 @@ def _tokens(generator: ImageGenerator, params: Parameters, prompt: str, report: 
 
 def check_parameters(checkpoint: Checkpoint, params: Parameters) -> None:
     """What can be refused with no engines at hand."""
-    check_task(checkpoint, params.task)
+    check_task(checkpoint, "img2img" if params.upscale > 1 else params.task)
+    if any(side % (step := checkpoint.side_step) for side in params.size):
+        near = Size(*(max(step, side // step * step) for side in params.size))
+        raise InputError(f"{checkpoint.family.title} takes sides in multiples of {step}. Use --size {near}.")
     check_steps(_scheduler(checkpoint, params), params.steps)
     if params.control_images and len(params.control_images) != len(checkpoint.controlnets):
         raise InputError(
@@ -142,9 +151,7 @@ def _sample(
     def fitted(images: Sequence[Any]) -> list[Any]:
         return [image.resize(params.size, Image.Resampling.LANCZOS) for image in images]
 
-    inputs: dict[str, Any] = (
-        {} if params.task == "img2img" else {"width": params.size.width, "height": params.size.height}
-    )
+    inputs: dict[str, Any] = params.size._asdict() if "width" in inspect.signature(pipe.__call__).parameters else {}
     if params.image is not None:
         inputs |= {"image": fitted(starts), "strength": params.noise_share}
     if params.mask is not None:

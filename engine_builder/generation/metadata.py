@@ -22,6 +22,7 @@ _SAMPLERS = {
     "EulerDiscreteScheduler": "Euler",
     "EDMDPMSolverMultistepScheduler": "DPM++ 2M",
     "EDMEulerScheduler": "Euler",
+    "FlowMatchEulerDiscreteScheduler": "Euler",
     "HeunDiscreteScheduler": "Heun",
     "KDPM2AncestralDiscreteScheduler": "DPM2 a",
     "KDPM2DiscreteScheduler": "DPM2",

@@ -78,8 +78,9 @@ class Parameters:
                 raise InputError("--upscale would repaint the whole image, so it does not go with --mask.")
             self.second_pass(self.size)
 
-    def second_pass(self, image: Any) -> "Parameters":
-        size = parse_size([round(side * self.upscale / 8) * 8 for side in self.size], "The upscaled size")
+    def second_pass(self, image: Any, step: int = 8) -> "Parameters":
+        """``step`` is what the model's sides are multiples of."""
+        size = parse_size([round(side * self.upscale / step) * step for side in self.size], "The upscaled size")
         return dataclasses.replace(self, size=size, image=image, strength=self.upscale_strength, upscale=1.0)
 
     def unheeded(self) -> Iterator[str]:
@@ -97,9 +98,8 @@ class Parameters:
         if self.upscale == 1 and self.upscale_strength != Parameters.upscale_strength:
             yield "--upscale-strength does nothing without --upscale."
 
-    @property
-    def sizes(self) -> list[Size]:
-        return [self.size, self.second_pass(self.size).size] if self.upscale > 1 else [self.size]
+    def sizes(self, step: int) -> list[Size]:
+        return [self.size, self.second_pass(self.size, step).size] if self.upscale > 1 else [self.size]
 
     @property
     def task(self) -> str:

@@ -63,6 +63,11 @@ class Selection:
         family = self.checkpoint.family
         return profiles_for(self.checkpoint.networks[family.DENOISER], spec, family.sides)
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The model's own, for the parameters that a user leaves out."""
+        return {"steps": self.checkpoint.settings.steps, "guidance": self.checkpoint.settings.guidance}
+
     def find(self, spec: Spec) -> Engines | None:
         return api.find(spec, self._cache_dir, on_event=self._report.listener)
 
@@ -94,7 +99,7 @@ class Selection:
         needed = self.checkpoint.family.pipeline().tokens_needed(self.tokenizers(), texts)
         tokens = self.spec.tokens if self._tokens_given else min(needed, MOST_TOKENS)
         spec = dataclasses.replace(self.spec, **changes)
-        sizes = list(dict.fromkeys(size for params in cases for size in params.sizes))
+        sizes = list(dict.fromkeys(size for params in cases for size in params.sizes(self.checkpoint.side_step)))
         return self._covering(spec, sizes, tokens, two_passes=cases[0].upscale > 1)
 
     def _covering(self, spec: Spec, sizes: Sequence[Size], tokens: int, two_passes: bool) -> Engines:
@@ -133,6 +138,7 @@ class Selection:
             size=size,
             count=count,
             steps=steps,
+            guidance=self.checkpoint.settings.guidance,
             scheduler="euler",
             control_images=[white] * len(self.checkpoint.controlnets),
             **start,

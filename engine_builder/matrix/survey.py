@@ -83,7 +83,7 @@ def _distinct_part(combo: Combination, job: Job, outcome: Outcome) -> DistinctPa
     return DistinctPart(
         models=[str(combo.spec.model)],
         part=job.part,
-        precision=job.precision,
+        precision=job.quantization or job.precision,
         ranges=[describe(profile) for profile in job.profiles],
         target=job.target.gpu or ",".join(job.target.capabilities),
         disk_bytes=job.disk_bytes,

@@ -41,6 +41,13 @@ class Clip(Network, frozen=True, tag="clip"):
             raise InputError(f"hidden_size {clip.hidden_size} does not divide into {clip.num_attention_heads} heads")
         return clip
 
+    @property
+    def class_name(self) -> str:
+        return "CLIPTextModelWithProjection" if self.projection_dim else "CLIPTextModel"
+
+    def config(self) -> dict[str, Any]:
+        return super().config() | {"model_type": "clip_text_model", "max_position_embeddings": CHUNK, "eos_token_id": 2}
+
     def weights(self) -> Shapes:
         width = self.hidden_size
         shapes: Shapes = {

@@ -4,9 +4,13 @@ import torch
 
 from engine_builder.networks.network import Network
 
-TRACED_AXES = {"batch": 3, "height": 264, "width": 344, "tokens": 91}
-"""The latent is 33x43. At a multiple of 8, diffusers takes a branch that freezes an exact 2x upsample into the graph.
-No two axes are equal, or the tracer would tie them together."""
+
+def traced_axes(network: Network) -> dict[str, int]:
+    """The latent is 33x43. At a multiple of 8, diffusers takes a branch that freezes a 2x upsample into the graph.
+
+    No two axes are equal, or the tracer would tie them together.
+    """
+    return {"batch": 3, "height": 33 * network.side_step, "width": 43 * network.side_step, "tokens": 91}
 
 
 class Flat(torch.nn.Module):

@@ -9,9 +9,20 @@ import msgspec
 from engine_builder.core.errors import InputError
 
 Shape = tuple[int, ...]
-ITEM_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "int32": 4}
-DTYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "int32": "int32"}
+ITEM_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "int32": 4, "fp8": 1, "int8": 1}
+DTYPE_NAMES = {
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "int32": "int32",
+    "fp8": "float8_e4m3fn",
+    "int8": "int8",
+}
 """What numpy and torch call each type."""
+LARGEST = {"fp8": 448.0, "int8": 127.0}
+"""The largest value of each 8-bit type."""
+MOST_ELEMENTS = 2**31 - 1
+"""TensorRT's kernels index tensors with 32 bits."""
 
 
 class Range(msgspec.Struct, frozen=True, array_like=True):
@@ -21,6 +32,10 @@ class Range(msgspec.Struct, frozen=True, array_like=True):
 
     def __contains__(self, value: int) -> bool:
         return self.min <= value <= self.max
+
+    @property
+    def ends(self) -> tuple[int, int, int]:
+        return self.min, self.opt, self.max
 
     def __str__(self) -> str:
         return str(self.min) if self.min == self.max else f"{self.min}..{self.max}"
@@ -65,9 +80,12 @@ def describe(profile: Profile) -> str:
     return ", ".join(f"{axis} {bounds}" for axis, bounds in profile.items())
 
 
-def _side(given: Sequence[int | None], defaults: Range, static: bool) -> Range:
+def _side(given: Sequence[int | None], defaults: Range, static: bool, step: int) -> Range:
     """Fill in what was left out with the family's default, moved just enough to keep the order."""
     least, best, most = given
+    if odd := next((side for side in given if side and side % step), None):
+        near = odd // step * step
+        raise InputError(f"This model takes sides in multiples of {step}, and {odd} is not one. Use {near or step}.")
     if static:
         only = best or least or most or defaults.opt
         return Range(only, only, only)
@@ -137,6 +155,13 @@ class Network(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     """The fields that this kind was released with. Never add to them: see ``key``."""
     AXES: ClassVar[tuple[str, ...]] = ("batch", "width", "height")
     LIBRARY: ClassVar[str] = "diffusers"
+    CLASS: ClassVar[str]
+    SKETCHED: ClassVar[bool] = False
+    """Whether its graph is written down, and not traced."""
+    LARGE: ClassVar[bool] = False
+    """Whether it is too large to hold in fp32 beside its engine."""
+    TOKENS: ClassVar[int] = CHUNK
+    """The usual length of a prompt."""
     COMPONENT: ClassVar[str | None] = None
     """Its name in a diffusers pipeline and folder, where that is not the part's own."""
     KIND: ClassVar[str | None] = None
@@ -170,6 +195,28 @@ class Network(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
         """Call the module with the inputs by name, and return the outputs in order."""
         raise NotImplementedError
 
+    @property
+    def side_step(self) -> int:
+        """What the sides of an image must be multiples of."""
+        return 8
+
+    @property
+    def class_name(self) -> str:
+        """What its library calls it."""
+        return self.CLASS
+
+    def config(self) -> dict[str, Any]:
+        """As its library takes it."""
+        return msgspec.structs.asdict(self)
+
+    def quantized(self) -> list[str]:
+        """The weights that ``fp8`` and ``int8`` hold in 8 bits."""
+        return []
+
+    def _matrices(self) -> list[str]:
+        """Those that 8-bit kernels can take."""
+        return [name for name, shape in self.weights().items() if len(shape) == 2 and not math.gcd(*shape) % 16]
+
     def check_values(self, inputs: Mapping[str, Any]) -> None:
         """Raise ``InputError`` for values that the graph cannot take. Reading them would make a GPU wait."""
 
@@ -190,18 +237,26 @@ class Network(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
 
     def profile(self, sizes: Sequence[Any], defaults: Range, images: int, tokens: int, static: bool) -> Profile:
         """``sizes`` are the least, best and largest width and height. Any may be None, for the default."""
-        width, height = (_side([size and size[axis] for size in sizes], defaults, static) for axis in (0, 1))
+        width, height = (
+            _side([size and size[axis] for size in sizes], defaults, static, self.side_step) for axis in (0, 1)
+        )
         rows = self.rows(images, width.max, height.max)
+        tokens = max(tokens, self.TOKENS)
         everything = {
-            "batch": Range(rows, rows, rows) if static else Range(1, min(2, rows), rows),
+            "batch": Range(rows, rows, rows) if static else Range(1, min(self.ROWS_PER_IMAGE or 1, rows), rows),
             "width": width,
             "height": height,
-            "tokens": Range(tokens, tokens, tokens) if static else Range(CHUNK, CHUNK, tokens),
+            "tokens": Range(tokens, tokens, tokens) if static else Range(CHUNK, self.TOKENS, tokens),
         }
         return {axis: everything[axis] for axis in self.AXES}
 
-    def weight_bytes(self, precision: str) -> int:
-        return sum(map(math.prod, self.weights().values())) * ITEM_BYTES[precision]
+    def weight_bytes(self, precision: str, quantization: str | None = None) -> int:
+        """An 8-bit weight has a scale in fp32 for each row."""
+        narrow = set(self.quantized() if quantization else ())
+        return sum(
+            math.prod(shape) + 4 * shape[0] if name in narrow else math.prod(shape) * ITEM_BYTES[precision]
+            for name, shape in self.weights().items()
+        )
 
     @classmethod
     def _convert(cls, config: Mapping[str, Any], fixed: Mapping[str, Any]) -> Self:

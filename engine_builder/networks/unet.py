@@ -6,10 +6,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from msgspec import Meta
 
 from engine_builder.core.errors import InputError
-from engine_builder.networks.network import Count, Depth, Network, Shapes, Tensor, attention, conv, linear, norm, resnet
-
-MOST_ELEMENTS = 2**31 - 1
-"""TensorRT's kernels index tensors with 32 bits."""
+from engine_builder.networks.network import (
+    MOST_ELEMENTS,
+    Count,
+    Depth,
+    Network,
+    Shapes,
+    Tensor,
+    attention,
+    conv,
+    linear,
+    norm,
+    resnet,
+)
 
 _Block = Literal["CrossAttnDownBlock2D", "DownBlock2D"]
 _FIXED = {
@@ -253,6 +262,10 @@ class UNet(Denoiser, frozen=True, tag="unet"):
     def outputs(self, precision: str) -> tuple[Tensor, ...]:
         return (Tensor("out_sample", precision, ("batch", 4, "height/8", "width/8")),)
 
+    def quantized(self) -> list[str]:
+        """Convolutions, embeddings and the ways into and out of each transformer stay in 16 bits."""
+        return [name for name in self._matrices() if ".transformer_blocks." in name]
+
     def module(self) -> Any:
         from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 
@@ -263,7 +276,6 @@ class UNet(Denoiser, frozen=True, tag="unet"):
         return (Embedded if self.embedded_conditions else UNet2DConditionModel)(**self.config())
 
     def config(self) -> dict[str, Any]:
-        """As diffusers takes it."""
         settings = {name: getattr(self, name) for name in Denoiser.__struct_fields__}
         return settings | {"up_block_types": tuple(self.up_block_types)}
 

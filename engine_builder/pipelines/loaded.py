@@ -92,8 +92,9 @@ class Loaded(Loader):
 
         Engines that have ControlNets give that task's ControlNet pipeline, unless ``controlnet`` is false.
         """
-        from engine_builder.pipelines.stock import stock_pipeline
+        from engine_builder.pipelines.stock import check_task, stock_pipeline
 
+        check_task(self.checkpoint, task)  # before any tokenizer is fetched
         pipe = stock_pipeline(
             self._as_parts(), task, self.tokenizers(), controlnet and bool(self.checkpoint.controlnets)
         )

@@ -23,6 +23,7 @@ _SHORT: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+_FLOW = "FlowMatchEulerDiscreteScheduler"
 _EDM = {"EulerDiscreteScheduler": "EDMEulerScheduler", "DPMSolverMultistepScheduler": "EDMDPMSolverMultistepScheduler"}
 _BINDING = ("prediction_type", "rescale_betas_zero_snr", "trained_betas", "sigma_data")
 """A scheduler that has no such setting would pass over it, and draw the wrong image."""
@@ -54,6 +55,8 @@ def unheeded(kind: Any, settings: Settings) -> str | None:
 
 def make_scheduler(settings: Settings, name: str | None = None, **changes: Any) -> Any:
     """The named scheduler on the model's noise schedule, or else the model's own."""
+    if settings.flow:
+        return _flow_scheduler(settings, name)
     if name is None:
         name = str(settings.scheduler.get("_class_name", "PNDMScheduler"))
         kind = _scheduler_class(name, name)
@@ -72,6 +75,15 @@ def make_scheduler(settings: Settings, name: str | None = None, **changes: Any) 
         raise InputError(f"{name} cannot take this model's noise schedule: {error}") from error
 
 
+def _flow_scheduler(settings: Settings, name: str | None) -> Any:
+    """The pipelines of these models hand it their own noise levels, which few other schedulers take."""
+    asked = name or str(settings.scheduler.get("_class_name"))
+    if asked.lower() not in ("euler", _FLOW.lower()):
+        way = "Its only --scheduler is euler." if name else "Give --scheduler euler."
+        raise InputError(f"{asked} cannot be used with a flow-matching model. {way}")
+    return getattr(diffusers, _FLOW).from_config(settings.scheduler)
+
+
 def _scheduler_class(class_name: str, name: str) -> Any:
     kind = getattr(diffusers, class_name, None) if class_name.endswith("Scheduler") else None
     if kind is not None and hasattr(kind, "_backends"):
@@ -87,7 +99,7 @@ def _scheduler_class(class_name: str, name: str) -> Any:
 
 def refit(scheduler: Any, settings: Settings) -> Any:
     """The same sampler, with its own choices, on another model's noise schedule. That model's own if it cannot be."""
-    if unheeded(type(scheduler), settings):
+    if settings.flow or unheeded(type(scheduler), settings):
         return make_scheduler(settings)
     spacing = {"timestep_spacing"} if not settings.scheduler.get("rescale_betas_zero_snr") else set()
     kept = {name: value for name, value in scheduler.config.items() if name in spacing or name not in _TRAINED}
@@ -97,6 +109,8 @@ def refit(scheduler: Any, settings: Settings) -> Any:
 
 def check_steps(scheduler: Any, steps: int) -> None:
     """Take a scheduler that can be thrown away through its steps. Many are for other models, or limit the steps."""
+    if type(scheduler).__name__ == _FLOW:
+        return
     try:
         scheduler.set_timesteps(steps, device="cpu")
         latents = torch.zeros(1, 4, 1, 1, device="cpu") * scheduler.init_noise_sigma * scheduler.order

@@ -15,6 +15,8 @@ TASKS = ("text2img", "img2img", "inpaint")
 
 def check_task(checkpoint: Checkpoint, task: str) -> None:
     check_choice(task, "task", TASKS)
+    if task not in checkpoint.family.pipeline().TASKS:
+        raise InputError(f"{checkpoint.family.title} draws from text alone here, so it takes no image to start from.")
     if absent := [part for part in checkpoint.family.networks if part not in checkpoint.networks]:
         raise InputError(f"A pipeline needs a whole model, and {checkpoint.name} has no {absent[0]}. Use attach().")
     if task != "inpaint" and checkpoint.family.pipeline().needs_mask(checkpoint):

@@ -33,6 +33,12 @@ def tokenizer_folders(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> d
     if spec.tokenizer:
         root = Path(spec.tokenizer).expanduser()
         folders = {name: next(filter(has_tokenizer, (root / name, root / "tokenizer", root)), None) for name in names}
+        for name, folder in folders.items():
+            if folder and not checkpoint.family.takes_tokenizer(name, folder):
+                raise InputError(
+                    f"--tokenizer {folder} is not of the kind that {checkpoint.family.title} has as its {name}. "
+                    f"Name a folder that holds {' and '.join(names)}."
+                )
         if None in folders.values():
             raise InputError(
                 f"--tokenizer {root} needs tokenizer_config.json, with tokenizer.json or vocab.json and merges.txt."

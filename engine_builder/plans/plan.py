@@ -7,11 +7,12 @@ from pathlib import Path
 import msgspec
 
 from engine_builder.families.registry import AnyNetwork
-from engine_builder.networks.network import CHUNK, ITEM_BYTES, Profile, Shape, Tensor, corner
+from engine_builder.networks.network import CHUNK, ITEM_BYTES, LARGEST, Network, Profile, Shape, Tensor, corner
 from engine_builder.target.machine import Target
 
 _FIXED_BYTES = 100_000_000
 """Working memory that does not shrink with the image."""
+SCALE = "scale"
 
 
 class WeightInput(msgspec.Struct, frozen=True, array_like=True):
@@ -25,8 +26,28 @@ class WeightInput(msgspec.Struct, frozen=True, array_like=True):
     @property
     def rows(self) -> slice:
         """Those of the joined weights that it takes. Only with ``split_weights`` may they be fewer than all."""
-        start, _, stop = self.name.partition("[")[2].removesuffix("]").partition(":")
+        start, _, stop = self.name.partition("[")[2].partition("]")[0].partition(":")
         return slice(int(start), int(stop)) if stop else slice(None)
+
+    @property
+    def form(self) -> str | None:
+        """``fp8`` or ``int8`` for a weight's rows in 8 bits, and ``scale`` for what each row is then multiplied by."""
+        return form if (form := self.name.rpartition(":")[2]) in (*LARGEST, SCALE) else None
+
+    def dtype(self, precision: str) -> str:
+        return "fp32" if self.form == SCALE else self.form or precision
+
+
+def plain_inputs(network: Network, quantization: str | None) -> list[WeightInput]:
+    """The weights as the graph of a baked plan takes them."""
+    narrow = set(network.quantized() if quantization else ())
+    return [
+        WeightInput(name + suffix, (name,), viewed)
+        for name, shape in network.weights().items()
+        for suffix, viewed in (
+            {f":{quantization}": shape, f":{SCALE}": (1, shape[0])} if name in narrow else {"": shape}
+        ).items()
+    ]
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +67,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     activation_bytes: int | None
     """At the largest shape, as the builder reported it."""
     versions: dict[str, str]
+    quantization: str | None = None
+    """``fp8`` or ``int8`` where most linear layers are in 8 bits. The rest, and its tensors, are in ``precision``."""
 
     @property
     def swappable(self) -> bool:

@@ -27,8 +27,8 @@ def read_axes(plan: Plan, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
             expected = ", ".join(map(str, tensor.shape(axes)))
         raise ShapeError(f"{plan.part}: {tensor.name} has shape {list(shape)}, and should have [{expected}].")
     for axis in ("width", "height"):
-        if axes.get(axis, 0) % 8:
-            raise ShapeError(f"{plan.part}: {axis} {axes[axis]} is not a multiple of 8.")
+        if axes.get(axis, 0) % plan.network.side_step:
+            raise ShapeError(f"{plan.part}: {axis} {axes[axis]} is not a multiple of {plan.network.side_step}.")
     return axes
 
 
@@ -46,11 +46,14 @@ def choose_profile(part: str, profiles: Sequence[Profile], axes: Mapping[str, in
 
 
 def _way_out(profile: Profile, axes: Mapping[str, int], spec: Spec) -> str:
-    least = [min(profile[axis].min, axes[axis]) for axis in ("width", "height")]
-    most = [max(profile[axis].max, axes[axis]) for axis in ("width", "height")]
-    tokens = max(spec.tokens, -(-axes.get("tokens", CHUNK) // CHUNK) * CHUNK)
     if axes.get("tokens", CHUNK) < CHUNK:
         return f"Pad the prompt to {CHUNK} tokens."
+    if "width" not in profile:
+        return "Cut the prompt."
+    least = [min(profile[axis].min, axes[axis]) for axis in ("width", "height")]
+    most = [max(profile[axis].max, axes[axis]) for axis in ("width", "height")]
+    fits = "tokens" not in axes or "tokens" not in profile or axes["tokens"] == profile["tokens"].opt
+    tokens = spec.tokens if fits else max(spec.tokens, -(-axes["tokens"] // CHUNK) * CHUNK)
     size = (axes["width"], axes["height"])
     sizes: dict[str, Any] = (
         {"ranges": [*spec.ranges[: MOST_RANGES - 1], (least, size, most)]}

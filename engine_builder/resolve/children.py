@@ -18,7 +18,8 @@ from engine_builder.core.errors import BuildError, UnsupportedSystemError
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import sha256_of
 from engine_builder.networks.network import corner
-from engine_builder.plans.plan import Plan
+from engine_builder.networks.sketch import Sketched
+from engine_builder.plans.plan import SCALE, Plan
 from engine_builder.resolve.jobs import Job, engine_at
 from engine_builder.target.bindings import import_builder, load_library, use_device
 from engine_builder.target.fit import check_fit
@@ -45,6 +46,12 @@ def export_graph(report: Reporter, job: Job, scratch: Path) -> dict[str, str]:
     gc.disable()  # tracing makes millions of objects that stay alive, and collecting takes a sixth of its time
     report("started", job.part, "export")
     import_builder(job.target)  # a broken install should not cost a whole export first
+    if isinstance(job.network, Sketched):
+        from engine_builder.stages.draw import draw
+
+        draw(job.network, job.precision, scratch / GRAPH)
+        report("finished", job.part, "export")
+        return {}
     versions = exporter_versions(job.part)
     from engine_builder.stages.clean import clean
     from engine_builder.stages.export import export
@@ -99,8 +106,9 @@ def prepare_graph(job: Job, scratch: Path, versions: dict[str, str]) -> Plan:
         profiles=job.profiles,
         target=job.target,
         weights_digest=job.weights_digest,
-        weight_inputs=tune(scratch / GRAPH, job.network.weights(), job.swappable, takes_hwc, job.split_weights),
-        weight_bytes=job.network.weight_bytes(job.precision),
+        weight_inputs=tune(scratch / GRAPH, job.network, job.swappable, takes_hwc, job.split_weights, job.quantization),
+        weight_bytes=job.weight_bytes,
+        quantization=job.quantization,
         activation_bytes=None,
         versions=versions,
     )
@@ -117,13 +125,25 @@ def compile_graph(report: Reporter, job: Job, scratch: Path, cache_folder: Path,
         timings = Hint(Store(cache_folder), Key("timings", msgspec.to_builtins(job.target)))
     plan = prepare_graph(job, scratch, versions)
     read = Reader(job.precision, mapped=True)
-    baked = {name: read(name, weight) for name, weight in job.weights.items()}
-    if damage := nan_in(job.weights, lambda name, _: baked[name]):
+    narrow = set(job.network.quantized() if job.quantization else ()) & job.weights.keys()
+    baked = {name: read(name, weight) for name, weight in job.weights.items() if name not in narrow}
+    for name in narrow:
+        baked |= _in_8_bits(name, job)
+    if damage := nan_in(job.weights, lambda name, _: baked[f"{name}:{SCALE}" if name in narrow else name]):
         report.warn(damage, job.part)
     compilation = Compilation(plan, scratch / GRAPH, baked, job.optimization_level)
     compiled = compile_plan(compilation, scratch / PLAN, report, timings)
     report("finished", job.part, "compile")
     return replace(plan, activation_bytes=compiled.activation_bytes)
+
+
+def _in_8_bits(name: str, job: Job) -> dict[str, Any]:
+    import torch
+
+    from engine_builder.weights.narrow import narrowed
+
+    values, scales = narrowed(name, job.weights[name], str(job.quantization))
+    return {f"{name}:{job.quantization}": values.view(torch.uint8).numpy(), f"{name}:{SCALE}": scales.numpy()}
 
 
 def can_try(job: Job) -> bool:
@@ -144,6 +164,7 @@ def try_plan(report: Reporter, job: Job, plan: Plan, path: Path) -> None:
     from engine_builder.runtime.activations import Activations
     from engine_builder.runtime.device import Device
     from engine_builder.runtime.reference import example_inputs
+    from engine_builder.runtime.runner import torch_type
     from engine_builder.runtime.tensorrt_runner import TensorRtRunner
 
     try:
@@ -157,8 +178,14 @@ def try_plan(report: Reporter, job: Job, plan: Plan, path: Path) -> None:
     engine = engine_at(plan, "", "built", 0, [(path, sha256_of(path))] * 2)
     runner = TensorRtRunner(engine, device, Activations(device), None, eager=True)
     torch.manual_seed(0)
+    noises: dict[object, Any] = {}  # weights of one shape share theirs, so that the largest model fits
     for weight in plan.weight_inputs:
-        runner.set_weight(weight, torch.randn(weight.shape) * 0.02)
+        kind = (weight.shape, weight.form, weight.channels_last)
+        if kind not in noises:
+            spread = {None: 0.02, SCALE: 1e-3}.get(weight.form, 20.0)
+            noise = (torch.randn(weight.shape) * spread).to(torch_type(weight.dtype(plan.precision)))
+            noises[kind] = runner.set_weight(weight, noise)
+        runner.set_weight(weight, noises[kind], shared=True)
     for index, profile in enumerate(plan.profiles):
         axes = corner(profile, "opt")
         call = runner.prepare(index, axes)

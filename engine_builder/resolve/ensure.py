@@ -32,6 +32,7 @@ from engine_builder.resolve.explanation import explain_jobs
 from engine_builder.resolve.jobs import SHIPPED, Job, engine_from, lookup, shipped_path
 from engine_builder.resolve.pool import RESOURCES, side_by_side
 from engine_builder.resolve.remotes import Puller
+from engine_builder.resolve.room import check_room
 from engine_builder.spec import Spec
 from engine_builder.weights.held import spill
 from engine_builder.weights.named import check_unchanged, sources_of
@@ -67,10 +68,12 @@ def ensure_jobs(store: Store, spec: Spec, jobs: Collection[Job], build: bool, re
             if not build:
                 heading = f"{spec.model} is not in the cache at {store.folder}:"
                 raise CacheMissError("\n  ".join([heading, *map(str, reasons)]))
+            for job in (job for job in missing() if not job.swappable):
+                check_room(job.part, job.network, job.precision, job.quantization)
             _check_disk(store, missing())
             for job, explanation in zip(missing(), reasons, strict=True):
                 report("note", job.part, message=f"building: {explanation.reason}")
-                if puller and not shipped_path(job.graph_key).exists():
+                if puller and not job.network.SKETCHED and not shipped_path(job.graph_key).exists():
                     puller.pull_graph(job)
             store.memo.save()
             largest_first = sorted(missing(), key=lambda job: -len(job.network.weights()))
@@ -120,7 +123,9 @@ def _build(store: Store, job: Job, report: Reporter) -> Engine:
     weights = job.weights
     with scratch_folder(store.scratch) as scratch:
         if weights and not all(source.state for source in sources_of(weights)):
-            job = replace(job, weights=spill(weights, job.precision, scratch / "weights"))
+            job = replace(
+                job, weights=spill(weights, "fp32" if job.quantization else job.precision, scratch / "weights")
+            )
         versions, libraries = fill_scratch(store, job, scratch, log, report)
         try:
             with RESOURCES.hold(job.memory_bytes, report, gpu=job.target.backend == "tensorrt"):

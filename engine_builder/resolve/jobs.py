@@ -13,11 +13,11 @@ from engine_builder.core.errors import InputError, UnsupportedSystemError, needi
 from engine_builder.core.events import SILENT, Reporter
 from engine_builder.core.files import Remember, as_text
 from engine_builder.families.family import Checkpoint
-from engine_builder.model import open_model
+from engine_builder.model import Vet, open_model
 from engine_builder.networks.network import Network, Profile, Range, distance
 from engine_builder.plans.plan import Engine, Plan
 from engine_builder.spec import Spec
-from engine_builder.target.machine import Target, choose_target
+from engine_builder.target.machine import WITHOUT_FP8, Target, choose_target
 from engine_builder.weights.named import Weights, sources_of
 
 GRAPH_REVISION = 1
@@ -49,6 +49,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     optimization_level: int
     swappable: bool
     split_weights: bool = False
+    quantization: str | None = None
     weights: Weights = {}
     weights_digest: str | None = None
     plugins: tuple[Plugin, ...] = ()
@@ -90,9 +91,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         """What may differ in a plan that still serves the job is the key's variant."""
         target = {name: value for name in _TARGET_FIELDS if (value := getattr(self.target, name)) is not None}
         variant = {"capabilities": self.target.capabilities, "driver": self.target.driver, "profiles": self.profiles}
-        options = {"revision": self.revision or PLAN_REVISION, "swappable": self.swappable}
+        options: dict[str, object] = {"revision": self.revision or PLAN_REVISION, "swappable": self.swappable}
         if self.split_weights:
             options["split_weights"] = True
+        if self.quantization:
+            options["quantization"] = self.quantization
         if self.target.backend == "tensorrt":
             options["optimization_level"] = self.optimization_level
         identity = {
@@ -105,15 +108,19 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return Key("plan", identity, msgspec.to_builtins(variant))
 
     @property
+    def weight_bytes(self) -> int:
+        return self.network.weight_bytes(self.precision, self.quantization)
+
+    @property
     def disk_bytes(self) -> int:
         """An estimate of the plan's size, a little above the sizes measured."""
         kernels = (5_000_000 + 60_000 * len(self.network.weights())) * len(self.profiles)
-        return kernels + (0 if self.swappable else self.network.weight_bytes(self.precision))
+        return kernels + (0 if self.swappable else self.weight_bytes)
 
     @property
     def memory_bytes(self) -> int:
         """An estimate of peak RAM. The builder holds over three copies of baked weights."""
-        return 1_000_000_000 + (0 if self.swappable else int(3.3 * self.network.weight_bytes(self.precision)))
+        return 1_000_000_000 + (0 if self.swappable else int(3.3 * self.weight_bytes))
 
 
 class Resolved(msgspec.Struct, frozen=True):
@@ -123,12 +130,19 @@ class Resolved(msgspec.Struct, frozen=True):
 
 
 def resolve(
-    spec: Spec, remember: Remember, download: bool, report: Reporter = SILENT, target: Target | None = None
+    spec: Spec,
+    remember: Remember,
+    download: bool,
+    report: Reporter = SILENT,
+    target: Target | None = None,
+    vet: Vet | None = None,
 ) -> Resolved:
     """Bad input is found here, before anything is written. ``target`` is for working out another machine's keys."""
     target = target or choose_target(spec)
     if spec.precision == "bf16" and "sm75" in target.capabilities:
         raise InputError("Turing GPUs (sm75) have no bf16. Leave out --precision.")
+    if spec.precision == "fp8" and (old := [each for each in target.capabilities if each in WITHOUT_FP8]):
+        raise UnsupportedSystemError(f"FP8 needs sm89 or later, and {old[0]} is older. Use --precision int8.")
     plugins = [read_plugin(str(name), remember) for name in spec.plugins]
     for plugin in plugins:
         if plugin.libraries and target.backend == "rtx":
@@ -136,7 +150,9 @@ def resolve(
                 f"{plugin.path} names plugin libraries, which TensorRT-RTX cannot use. Build with --backend tensorrt."
             )
     report("note", message=f"Target: {target}")
-    checkpoint = open_model(spec, remember, with_weights=not spec.swappable, download=download, report=report)
+    checkpoint = open_model(spec, remember, with_weights=not spec.swappable, download=download, report=report, vet=vet)
+    if vet:
+        vet(checkpoint)
     jobs = {}
     for part, network in checkpoint.networks.items():
         kind = network.KIND or part
@@ -154,6 +170,12 @@ def resolve(
                 f"{part} is built in fp32, which TensorRT-RTX does not have on Turing GPUs (sm75). "
                 f"Use --backend tensorrt, or {way}."
             )
+        if precision == "bf16" and "sm75" in target.capabilities:
+            raise UnsupportedSystemError(
+                f"{part} is built in bf16, which Turing GPUs (sm75) do not have. "
+                f"Use --precision fp16 --parts {checkpoint.family.DENOISER}, which leaves the rest to torch."
+            )
+        quantization = spec._quantization if spec._quantization and network.quantized() else None
         weights = {} if spec.swappable else checkpoint.weights.get(part, {})
         jobs[part] = Job(
             part=part,
@@ -165,13 +187,19 @@ def resolve(
             optimization_level=spec.optimization_level,
             swappable=spec.swappable,
             split_weights=spec.split_weights and network.GATED,
+            quantization=quantization,
             weights=weights,
-            weights_digest=weights_digest(weights, precision, remember, report, part) if weights else None,
+            # 8-bit values are made from the weights as they are stored, which 16 bits might round.
+            weights_digest=weights_digest(weights, "fp32" if quantization else precision, remember, report, part)
+            if weights
+            else None,
             plugins=tuple(plugin for plugin in plugins if kind in plugin.parts),
             device=spec.device,
             any_driver=spec.any_driver,
             exact=spec.exact or spec.static,
         )
+    if spec._quantization and not any(job.quantization for job in jobs.values()):
+        report.warn(f"--precision {spec.precision} is for the {checkpoint.family.DENOISER}, and changes no other part.")
     return Resolved(spec, checkpoint, jobs)
 
 
@@ -202,7 +230,7 @@ def weights_digest(
     places = {
         name: (
             [(sources.index(tensor.source), tensor.stored) for tensor in weight.tensors()],
-            [delta.scale for delta in weight.deltas] + (["unread"] if weight.unread else []),
+            [delta.scale for delta in weight.deltas] + ["unread"] * weight.unread + ["rolled"] * weight.rolled,
         )
         for name, weight in weights.items()
     }

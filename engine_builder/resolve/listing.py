@@ -43,7 +43,7 @@ def _listed(item: Item) -> Listed:
         with contextlib.suppress(DamageError):
             plan = plan_in(item.manifest)
             row.model = plan.model
-            row.precision = plan.precision
+            row.precision = plan.quantization or plan.precision
             row.swappable = plan.swappable
             row.ranges = [describe(profile) for profile in plan.profiles]
             row.target = str(plan.target)
@@ -51,7 +51,7 @@ def _listed(item: Item) -> Listed:
 
 
 def engine_json(engine: Engine) -> dict[str, Any]:
-    stored = ("key", "path", "status", "size", "precision", "swappable", "target")
+    stored = ("key", "path", "status", "size", "precision", "quantization", "swappable", "target")
     running = ("inputs", "outputs", "weight_bytes", "activation_bytes")
     profiles = [
         {axis: msgspec.structs.asdict(bounds) for axis, bounds in profile.items()} for profile in engine.profiles

@@ -20,13 +20,22 @@ def cores() -> int:
 
 
 def free_memory() -> int:
-    """A container's limit counts, though the machine's figures do not show it."""
     import psutil
 
-    free = int(psutil.virtual_memory().available)
+    return _in_container(psutil.virtual_memory().available)
+
+
+def all_memory() -> int:
+    import psutil
+
+    return _in_container(psutil.virtual_memory().total) + int(psutil.swap_memory().total)
+
+
+def _in_container(memory: int) -> int:
+    """A container's limit counts, though the machine's figures do not show it."""
     with contextlib.suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
 
 
 class Resources:

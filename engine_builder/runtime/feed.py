@@ -1,14 +1,17 @@
 """Hand a checkpoint's weights to a runner, in the layout that its plan was built for."""
 
+import functools
+
 import torch
 
 from engine_builder.core.errors import InputError
-from engine_builder.plans.plan import Plan, WeightInput
+from engine_builder.plans.plan import SCALE, Plan, WeightInput, plain_inputs
 from engine_builder.runtime.runner import Runner, torch_type
 from engine_builder.weights.arrays import Reader
 from engine_builder.weights.held import is_kept, live
 from engine_builder.weights.merge import as_tensor
 from engine_builder.weights.named import Weight, Weights, check_unchanged
+from engine_builder.weights.narrow import narrowed
 
 
 class WeightFeed:
@@ -17,9 +20,11 @@ class WeightFeed:
     def __init__(self, plan: Plan, runner: Runner) -> None:
         self._runner = runner
         self._precision = plan.precision
-        self._inputs = plan.weight_inputs or [
-            WeightInput(name, (name,), shape) for name, shape in plan.network.weights().items()
-        ]
+        inputs = plan.weight_inputs or plain_inputs(plan.network, plan.quantization)
+        order = {name: place for place, name in enumerate(plan.network.weights())}
+        self._inputs = sorted(inputs, key=lambda each: order[each.sources[0]])
+        """Those that come from one weight follow each other, so that it is worked out once."""
+        self._quantization = plan.quantization
         self._held: dict[str, list[Weight]] = {}
         self.doubled = 0
         """Bytes that the last load copied from the caller's tensors on the same GPU, which the caller still has."""
@@ -29,10 +34,18 @@ class WeightFeed:
         read = Reader(self._precision)
         written = self.doubled = 0
         latest: dict[str, torch.Tensor | None] = {}
+        narrow = functools.lru_cache(1)(
+            lambda name: narrowed(name, weights[name], str(self._quantization), self._runner.gpu)
+        )
         for target in self._inputs:
             sources = [weights[name] for name in target.sources]
-            if self._held.get(target.name) != sources:
-                # The halves of a split weight come one after the other, and a host may compute what it lends.
+            if target.form and self._held.get(target.name) != sources:
+                self._held.pop(target.name, None)
+                whole = narrow(*target.sources)[target.form == SCALE]
+                self._runner.set_weight(target, whole[target.rows].reshape(target.shape))
+                self._held[target.name] = sources
+                written += 1
+            elif self._held.get(target.name) != sources:
                 latest = {name: latest[name] if name in latest else live(weights[name]) for name in target.sources}
                 pieces = [
                     as_tensor(read(name, weights[name]), self._precision) if given is None else self._cast(name, given)

@@ -205,8 +205,11 @@ class Loader(Mapping[str, Part]):
             if part not in self._stand_ins:
                 check_plugins_reach(self.spec, self.checkpoint, [part])
                 checkpoint = self._alone(part)
+                network = checkpoint.networks[part]
+                is_lean = network.LARGE and self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+                once = network.LARGE and part != checkpoint.family.DENOISER  # so it need not take up the GPU
                 self._stand_ins[part] = torch_part(
-                    checkpoint.networks[part], checkpoint.weights[part], "fp32", self.device
+                    network, checkpoint.weights[part], "bf16" if is_lean else "fp32", self.device, streamed=once
                 )
             result = self._stand_ins[part](**tensors)
         setattr(self._torch_results, part, outputs_of(result)[0])

@@ -34,6 +34,7 @@ class OnnxRunner:
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = False  # each part's arena would keep its peak for good
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")  # its own 8-bit kernels round differently
         self._engine = engine
         self._session = onnxruntime.InferenceSession(
             attend_in_blocks(widen_bf16(model)).SerializeToString(), options, providers=["CPUExecutionProvider"]
@@ -63,7 +64,12 @@ class OnnxRunner:
         return call
 
     def set_weight(self, weight: WeightInput, value: torch.Tensor, shared: bool = False) -> torch.Tensor:
-        self._weights[weight.name] = _array(value)
+        if weight.form == "fp8":  # numpy has no such type
+            data = _array(value.view(torch.uint8))
+            value_type = onnx.TensorProto.FLOAT8E4M3FN
+            self._weights[weight.name] = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(data, value_type)
+        else:
+            self._weights[weight.name] = _array(value)
         return value
 
     def release(self) -> None:

@@ -1,5 +1,6 @@
 """A part as plain torch: what engines are compared with, and the stand-in for a part that has no engine."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,13 +20,29 @@ PartCall = Callable[..., Any]
 
 @needing_packages()
 def torch_part(
-    network: Network, weights: Weights, precision: str, device: torch.device, compiled: bool = False
+    network: Network,
+    weights: Weights,
+    precision: str,
+    device: torch.device,
+    compiled: bool = False,
+    streamed: bool = False,
 ) -> PartCall:
+    """With ``streamed``, each linear layer reads its weight as it runs, so that no model is too large."""
     module = Flat(network)
     read = Reader(precision)
-    module.inner.load_state_dict(
-        {name: as_tensor(read(name, weight), precision).to(device) for name, weight in weights.items()}, assign=True
-    )
+
+    def value(name: str) -> torch.Tensor:
+        return as_tensor(read(name, weights[name]), precision).to(device)
+
+    def run_layer(name: str, layer: torch.nn.Linear, given: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(given, value(name), layer.bias)
+
+    late = {}
+    for path, layer in module.inner.named_modules():
+        if streamed and type(layer) is torch.nn.Linear:
+            late[f"{path}.weight"] = layer.weight.to(torch_type(precision))
+            vars(layer)["forward"] = functools.partial(run_layer, f"{path}.weight", layer)
+    module.inner.load_state_dict({name: late[name] if name in late else value(name) for name in weights}, assign=True)
     forward = torch.compile(module, dynamic=False) if compiled else module
     inputs = network.inputs(precision)
     names = [tensor.name for tensor in network.outputs(precision)]

@@ -109,7 +109,9 @@ class TensorRtRunner:
         if shared and value.is_contiguous() and not value.data_ptr() % ALIGNMENT:
             used = value
         elif before is None or name in self._lent:
-            used = self._device.allocate(tuple(value.shape), torch_type(self._plan.precision)).copy_(value)
+            used = self._device.allocate(tuple(value.shape), torch_type(weight.dtype(self._plan.precision))).copy_(
+                value
+            )
         else:
             used = before.copy_(value)
         if before is None or before.data_ptr() != used.data_ptr():

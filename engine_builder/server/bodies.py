@@ -36,6 +36,7 @@ class SpecBody(BaseModel):
     revision: str | None = None
     vae: str | None = None
     loras: list[str | list[str | float]] = Field([], description='Each is "name", "name:0.8" or ["name", 0.8].')
+    encoders: list[str] = []
     controlnets: list[str] = []
     prediction_type: str | None = None
     tokenizer: str | None = None

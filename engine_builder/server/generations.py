@@ -71,7 +71,10 @@ class Generations:
         self._callers.add(cancel)
         try:
             selection = await self._lock.run(body.model, lambda: self._prepare(body, report))
-            params = dataclasses.replace(params, size=selection.default_size) if body.size is None else params
+            own = {name: value for name, value in selection.defaults.items() if name not in body.model_fields_set}
+            params = dataclasses.replace(
+                params, **own, size=selection.default_size if body.size is None else params.size
+            )
             try:
                 result = await asyncio.wrap_future(self._thread.submit(self._generate, selection, params, report))
                 self._metrics.hits.inc()

@@ -33,13 +33,17 @@ def spell_out_attention(model: onnx.ModelProto) -> onnx.ModelProto:
         known = {axis: int(each.values[0]) for axis, each in enumerate(lengths) if isinstance(each, gs.Constant)}
         tokens = known.get(turn.attrs["perm"][2], -1) if known else -1
         is_causal = "is_causal" in settings
-        if any(each.name for each in others) or settings - {"scale", "is_causal"} or known.get(3, -1) < 0:
+        if any(each.name for each in others[1:]) or settings - {"scale", "is_causal"}:
             continue
-        if is_causal and tokens < 0:
+        if (is_causal and tokens < 0) or (known.get(3, -1) < 0 and "scale" not in settings):
             continue
         scale = gs.Constant(f"{node.name}_scale", np.array(node.attrs.get("scale") or known[3] ** -0.5, np.float32))
         scores = add(graph, "MatMul", query, add(graph, "Transpose", key, perm=[0, 1, 3, 2]))
         scores = add(graph, "Mul", scores, add(graph, "CastLike", scale, query))
+        if others and others[0].name:
+            if others[0].dtype == np.bool_:
+                continue
+            scores = add(graph, "Add", scores, others[0])
         if is_causal:
             mask = gs.Constant(f"{node.name}_mask", np.triu(np.full((1, 1, tokens, tokens), -np.inf, np.float32), 1))
             scores = add(graph, "Add", scores, add(graph, "CastLike", mask, query))

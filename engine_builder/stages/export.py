@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from engine_builder.networks.flat import TRACED_AXES, Flat
+from engine_builder.networks.flat import Flat, traced_axes
 from engine_builder.networks.network import DTYPE_NAMES, Network, Tensor
 
 OPSET = 23
@@ -25,8 +25,9 @@ def export(network: Network, precision: str, out: Path) -> None:
     mark_blocks(module.inner, network.BLOCKS)
     inputs = network.inputs(precision)
     outputs = network.outputs(precision)
+    axes = traced_axes(network)
     example = tuple(
-        torch.zeros(t.shape(TRACED_AXES), dtype=getattr(torch, DTYPE_NAMES[t.dtype]), device="meta") for t in inputs
+        torch.zeros(t.shape(axes), dtype=getattr(torch, DTYPE_NAMES[t.dtype]), device="meta") for t in inputs
     )
     dynamic = tuple({i: torch.export.Dim.AUTO for i, dim in enumerate(t.dims) if isinstance(dim, str)} for t in inputs)
     # Left to itself, torch.onnx.export falls back to strict capture, which takes twice as long.

@@ -5,33 +5,46 @@ They come after plugins, which so see the graph as it was exported. A pattern th
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from engine_builder.networks.network import Network
 from engine_builder.plans.plan import WeightInput
 from engine_builder.stages.edits import add, lengths_of, maker, reader, replace_uses, weight_shape
+from engine_builder.stages.quantize import quantize
 from engine_builder.stages.token_rows import TO_IMAGE, TO_TOKENS, tokens_as_rows
 
 Sources = dict[str, tuple[str, ...]]
 
 
 def tune(
-    path: Path, weights: Collection[str], swappable: bool, any_channels: bool = False, split: bool = False
+    path: Path,
+    network: Network,
+    swappable: bool,
+    any_channels: bool = False,
+    split: bool = False,
+    quantization: str | None = None,
 ) -> tuple[WeightInput, ...]:
     """Rewrite the file in place. A swappable graph takes its weights as the kernels read them: returns how."""
     model = onnx.load(path)
     graph = gs.import_onnx(model)
-    sources = {name: (name,) for name in weights} | (join_siblings(graph) if swappable else {})
-    project_linearly(graph)
-    tokens_as_rows(graph, by_width=not swappable)
+    sources: Sources = {name: (name,) for name in network.weights()}
+    if not network.SKETCHED:  # a sketch is in this form already
+        sources |= join_siblings(graph) if swappable else {}
+        project_linearly(graph)
+        tokens_as_rows(graph, by_width=not swappable)
+        if swappable:
+            sources |= split_gates(graph) if split else {}
+            gather_gates(graph)
     if swappable:
-        sources |= split_gates(graph) if split else {}
-        gather_gates(graph)
         declare_views(graph)
+    if quantization:
+        layers = set(network.quantized())
+        names = {name for name, parts in sources.items() if parts[0] in layers}
+        sources |= {new: sources[old] for new, old in quantize(graph, names, quantization).items()}
     onnx.save(gs.export_onnx(graph, ir_version=model.ir_version), path)
     multiple = 1 if any_channels else 8  # HWC8 would pad the channels of the few small convolutions
     return tuple(

@@ -18,6 +18,7 @@ MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _REQUIREMENTS = {"tensorrt": '"tensorrt>=10.14,<11.5"', "rtx": '"tensorrt-rtx>=1.7,<2"'}
 _SUPPORTED = {"tensorrt": ((10, 14), (11, 5)), "rtx": ((1, 7), (2, 0))}
 LEAST_DRIVER = {12: 535, 13: 580}
+WITHOUT_FP8 = ("sm75", "sm80", "sm86", "sm87")
 PORTABLE = tuple(capability for capability in RTX_GPUS if capability != "sm75")
 """NVIDIA advises a separate plan for Turing, which slows a shared one."""
 
@@ -151,6 +152,11 @@ def choose_target(spec: Spec) -> Target:
         return tensorrt_target(gpu)
     if gpu and gpu.capability not in RTX_GPUS:
         raise UnsupportedSystemError(unserved(gpu) + " To build for other machines, name their GPUs: --gpu sm86,sm89")
+    if spec.precision == "fp8":
+        is_old = gpu and gpu.capability in WITHOUT_FP8
+        return _rtx(
+            (gpu.capability,) if gpu and is_old else tuple(each for each in PORTABLE if each not in WITHOUT_FP8)
+        )
     return _rtx(("sm75",) if gpu and gpu.capability == "sm75" else PORTABLE)
 
 

@@ -2,16 +2,19 @@
 
 import contextlib
 import hashlib
+import json
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine_builder.core.errors import InputError
-from engine_builder.networks.network import DTYPE_NAMES
+from engine_builder.networks.network import DTYPE_NAMES, ITEM_BYTES
 from engine_builder.weights.named import Delta, Source, Weight, Weights, check_unchanged, sources_of
 
 Array = NDArray[Any]
@@ -79,7 +82,7 @@ class Reader:
             values = values.astype(np.float32) + self._values(weight.base).astype(np.float32)
         if weight.unread and not is_finite(values):
             values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-        return values
+        return np.roll(values, len(values) // 2, 0) if weight.rolled else values
 
     def _view(self, weight: Weight) -> Array:
         stored = weight.stored
@@ -92,6 +95,23 @@ class Reader:
             span = 1 + sum((length - 1) * step for length, step in zip(stored.shape, stored.steps, strict=True))
             data = weight.source.read(stored.offset, span * kind.itemsize)
         return np.ndarray(stored.shape, kind, data, strides=[step * kind.itemsize for step in stored.steps])
+
+
+def save_weights(weights: Weights, precision: str, path: Path) -> None:
+    """As safetensors, a tensor at a time. That format's own library would hold them all in memory."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, weight in weights.items():
+        span = [end, end := end + math.prod(weight.stored.shape) * ITEM_BYTES[precision]]
+        kind = {"fp16": "F16", "bf16": "BF16", "fp32": "F32"}[precision]
+        header[name] = {"dtype": kind, "shape": weight.stored.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    read = Reader(precision)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, weight in weights.items():
+            file.write(read(name, weight).view(np.uint8).data)
 
 
 def hash_weights(weights: Weights, precision: str, check_cancel: Callable[[], None]) -> str:

@@ -159,19 +159,19 @@ def _tensors_of(module: Any) -> dict[str, Any]:
 
 
 def live(weight: Weight) -> Any:
-    """The caller's tensor or a view of it, if the weight is no more than that. Otherwise None."""
+    """The caller's tensor or a part of it, if the weight is no more than that. Otherwise None."""
     if not isinstance(weight.source, Held) or weight.unread or len(weight.tensors()) > 1:
         return None
     tensor = weight.source.value()
     stored = weight.stored
-    if stored == Stored(stored.dtype, tuple(tensor.shape), 0):
-        return tensor
-    flat = tensor.detach().reshape(-1)
-    return flat[stored.offset // FLOAT_BYTES[stored.dtype] :].as_strided(stored.shape, stored.steps)
+    if stored != Stored(stored.dtype, tuple(tensor.shape), 0):
+        flat = tensor.detach().reshape(-1)
+        tensor = flat[stored.offset // FLOAT_BYTES[stored.dtype] :].as_strided(stored.shape, stored.steps)
+    return tensor.float().roll(len(tensor) // 2, 0) if weight.rolled else tensor
 
 
 def is_kept(weight: Weight) -> bool:
-    return isinstance(weight.source, Held) and weight.source.kept
+    return isinstance(weight.source, Held) and weight.source.kept and not weight.rolled
 
 
 def spill(weights: Weights, precision: str, path: Path) -> Weights:

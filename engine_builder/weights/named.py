@@ -95,6 +95,15 @@ class Weight(msgspec.Struct, frozen=True):
     base: "Weight | None" = None
     unread: bool = False
     """Whether no image depends on it. Then NaN in it, which some published files have, is read as zero."""
+    rolled: bool = False
+    """Whether its two halves are stored in the other order."""
+
+    def rows(self, start: int, count: int) -> "Weight":
+        """A view of a weight that has no deltas yet."""
+        whole = self.stored
+        offset = whole.offset + start * whole.steps[0] * FLOAT_BYTES.get(whole.dtype, 0)
+        scale = self.scale.rows(start, count) if self.scale and math.prod(self.scale.stored.shape) > 1 else self.scale
+        return replace(self, stored=replace(whole, shape=(count, *whole.shape[1:]), offset=offset), scale=scale)
 
     def tensors(self) -> "list[Weight]":
         """Every stored tensor that its value depends on."""
@@ -218,6 +227,11 @@ def _safetensors(file: WeightsFile, header: bytes, data_start: int) -> Index:
 
 def with_scales(tensors: Weights) -> Weights:
     """Scaled FP8 files keep a factor beside each weight: one for all of it, or one for each row."""
+    if packed := next((name for name in tensors if ".quant_state.bitsandbytes__" in name), None):
+        raise InputError(
+            f"{tensors[packed].source} is quantized as {packed.rpartition('__')[2].upper()[:8]} by bitsandbytes, "
+            "which is not supported. Use the model's 16-bit or FP8 file, with --precision fp8 or int8."
+        )
     for name in [name for name in tensors if name.endswith(("scale_weight", "weight_scale", "weight_scale_inv"))]:
         owner = re.sub(r"scale_weight$|weight_scale(_inv)?$", "weight", name)
         if owner in tensors:
@@ -239,7 +253,7 @@ def _what_is(start: bytes) -> str:
         b"{": "JSON text",
         b"\x89PNG": "a PNG image",
         b"\xff\xd8\xff": "a JPEG image",
-        b"GGUF": "a GGUF file, which is not supported",
+        b"GGUF": "a GGUF file, which is not supported. Use the model's 16-bit or FP8 file",
         b"\x80\x02": "a pickle from before torch 1.6. Convert it to safetensors",
         b"ftrt": "a TensorRT plan",
         b"vtrt": "a TensorRT-RTX plan",

@@ -229,10 +229,10 @@ def test_a_vae_or_controlnet_is_the_same_in_any_form(model, model_copy, tmp_path
 
 NOT_MODELS = {
     "is a LoRA. Give it with --lora": lambda path: write_kohya(path, lora_pairs()),
-    "a Flux model, which is not supported": lambda path: write_sparse(
+    "is a transformer that is neither FLUX nor SD3": lambda path: write_sparse(
         path, {"model.diffusion_model.double_blocks.0.img_attn.qkv.weight": [2]}
     ),
-    "an SD3 model, which is not supported": lambda path: write_sparse(
+    "or that lacks its first layers": lambda path: write_sparse(
         path, {"model.diffusion_model.joint_blocks.0.x.weight": [2]}
     ),
     "is a VAE": lambda path: write_sparse(path, {"decoder.conv_in.weight": [2]}),

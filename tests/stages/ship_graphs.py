@@ -21,15 +21,17 @@ from engine_builder.stages.export import export
 
 
 def stock():
-    """Each family's parts, its ControlNet, each form of its UNet, and what selftest builds."""
+    """Each family's traced parts, its ControlNet, each form of its UNet, and what selftest builds."""
     found = []
     for family in FAMILIES.values():
-        unet = family.networks["unet"]
+        found += [(family.networks[part], precision) for part in family.AUTOENCODER for precision in ("bf16", "fp32")]
+        found += [(network, "fp16") for network in family.networks.values() if not network.SKETCHED]
+        if not (unet := family.networks.get("unet")):
+            continue
         choices = itertools.product((4, 9), (False, True), {False, bool(unet.addition_embed_type)})
         relatives = [replace(unet, in_channels=c, residuals=r, embedded_conditions=e) for c, r, e in choices]
         relatives.append(ControlNet.like(unet))
-        found += [(network, "fp16") for network in (*family.networks.values(), *relatives, *family.miniature.values())]
-        found += [(family.networks[part], precision) for part in family.AUTOENCODER for precision in ("bf16", "fp32")]
+        found += [(network, "fp16") for network in (*relatives, *family.miniature.values())]
     return list(dict.fromkeys(found))
 
 

@@ -90,7 +90,7 @@ def test_a_swappable_graph_takes_each_weight_whole_and_once(tmp_path):
     """Programs with their own runtime join ``sources`` and view the result as ``shape``."""
     onnx.save(exported("unet"), tmp_path / "graph.onnx")
     shapes = SMALL["unet"].weights()
-    inputs = tune.tune(tmp_path / "graph.onnx", shapes, swappable=True)
+    inputs = tune.tune(tmp_path / "graph.onnx", SMALL["unet"], swappable=True)
     assert sorted(name for each in inputs for name in each.sources) == sorted(shapes)
     assert all(np.prod(each.shape) == sum(np.prod(shapes[name]) for name in each.sources) for each in inputs)
     assert [len(each.sources) for each in inputs if len(each.sources) > 1] == [8, 8]

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import read_config, read_json, read_model_params
-from engine_builder.families.family import ASSUMED, SCHEDULER, Checkpoint, Family, Settings
-from engine_builder.families.signs import kind_of
+from engine_builder.families.family import ASSUMED, SCHEDULER, Checkpoint, Family, Layer, Settings
+from engine_builder.families.signs import is_transformer, kind_of
 from engine_builder.families.stable_diffusion import inference, variants
 from engine_builder.families.stable_diffusion.folder_configs import configs_of
 from engine_builder.families.stable_diffusion.key_names import from_original_names, layer_table
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.controlnet import ControlNet
-from engine_builder.networks.network import Network
+from engine_builder.networks.network import LARGEST, Network
 from engine_builder.networks.unet import UNet
 from engine_builder.networks.vae import VaeDecoder, VaeEncoder
 from engine_builder.weights.named import Index, Weights, left_over, select, under
@@ -138,6 +138,8 @@ class StableDiffusion(Family, frozen=True):
         )
 
     def split(self, stored: Weights) -> dict[str, Weights]:
+        if is_transformer(stored):
+            return {}
         places = {part: _prefixes(part) for part in self.PARTS}
         found = {self.PARTS[part].COMPONENT or part: under(stored, *prefixes) for part, prefixes in places.items()}
         if found := {component: weights for component, weights in found.items() if weights}:
@@ -157,6 +159,8 @@ class StableDiffusion(Family, frozen=True):
             for part in (part for part in self.parts_in(component) if part in PARSERS):
                 found = inference.config_of(part, _renamed(under(stored, *_prefixes(part), ""), part))
                 if found is not None:
+                    if found.get("latent_channels", 4) != 4:
+                        return None
                     given = configs.get(component, {})
                     networks[part] = inference.network_of(PARSERS[part], found, given, component)
                     warnings += inference.assumptions(component, found, given)
@@ -260,10 +264,10 @@ class StableDiffusion(Family, frozen=True):
 
     def precision(self, checkpoint: Checkpoint, part: str, wanted: str | None) -> str:
         """fp32 is the default for a VAE that overflows, since unlike bf16 it runs on every GPU."""
-        precision = wanted or "fp16"
+        precision = "fp16" if wanted is None or wanted in LARGEST else wanted
         return "fp32" if precision == "fp16" and checkpoint.vae_overflows and part in self.AUTOENCODER else precision
 
-    def with_vae(self, checkpoint: Checkpoint, config: Path | None) -> Checkpoint:
+    def with_vae(self, checkpoint: Checkpoint, config: Path | None, stored: Weights) -> Checkpoint:
         if config is None:
             return replace(checkpoint, vae_overflows=self.vae_overflows)
         halves = {part: read_config(config, PARSERS[part]) for part in self.AUTOENCODER}
@@ -302,7 +306,7 @@ class StableDiffusion(Family, frozen=True):
             checkpoint, networks=checkpoint.networks | {"unet": replace(unet, residuals=True), part: network}
         )
 
-    def lora_layers(self, networks: Mapping[str, Network]) -> dict[str, tuple[str, str]]:
+    def lora_layers(self, networks: Mapping[str, Network]) -> dict[str, Layer]:
         return layer_table(networks)
 
     def claims_lora(self, inputs: Mapping[str, int]) -> bool:

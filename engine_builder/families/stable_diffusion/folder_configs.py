@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import msgspec
-
 from engine_builder.families.family import SCHEDULER, Checkpoint
 from engine_builder.networks.clip import Clip
-from engine_builder.networks.network import CHUNK
 from engine_builder.networks.unet import UNet
-from engine_builder.networks.vae import BLOCK_TYPES, Vae
+from engine_builder.networks.vae import Vae
 
 
 def configs_of(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
@@ -29,19 +26,15 @@ def configs_of(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
         }
     files = {"model_index.json": index, SCHEDULER: settings.scheduler}
     for part, network in checkpoint.networks.items():
-        config = msgspec.structs.asdict(network)
+        config = network.config()
         if isinstance(network, Clip):
-            config |= {"model_type": "clip_text_model", "max_position_embeddings": CHUNK, "eos_token_id": 2}
-            index[part] = [
-                "transformers",
-                "CLIPTextModelWithProjection" if network.projection_dim else "CLIPTextModel",
-            ]
+            index[part] = ["transformers", network.class_name]
             index[checkpoint.family.TOKENIZERS[part]] = ["transformers", "CLIPTokenizer"]
         elif isinstance(network, UNet):
-            config = network.config() | {"sample_size": checkpoint.family.sides.opt // 8}
+            config |= {"sample_size": checkpoint.family.sides.opt // 8}
             index[part] = ["diffusers", "UNet2DConditionModel"]
         elif isinstance(network, Vae):
-            config |= BLOCK_TYPES | {
+            config |= {
                 "scaling_factor": settings.latent_scale,
                 "force_upcast": checkpoint.vae_overflows,
             }

@@ -1,6 +1,6 @@
 """Stable Diffusion's networks as ComfyUI has them. Every family's hosting module has these functions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ PRECISION = "fp16"
 """What the denoiser is built in, unless the user says."""
 CELL = 8
 """Pixels along the side of one latent."""
+METHOD = "_forward"
+"""That of the denoiser's module which a plan takes the place of."""
+ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
 
 
 def denoiser_config(module: Any, controlled: bool) -> dict[str, Any] | None:
@@ -41,25 +44,19 @@ def refusals(control: Any) -> list[str]:
     return [name for sign, name in signs.items() if hasattr(control, sign)]
 
 
-def denoiser_inputs(
-    x: torch.Tensor,
-    timesteps: torch.Tensor,
-    context: torch.Tensor,
-    y: torch.Tensor | None,
-    control: Mapping[str, Sequence[torch.Tensor | None]] | None,
-    residuals: Mapping[str, torch.Tensor],
-) -> dict[str, torch.Tensor]:
+def denoiser_inputs(given: Mapping[str, Any], residuals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """``residuals`` are zeros for each input that a ControlNet may leave out, as it does outside its steps."""
-    inputs = {"sample": x, "timestep": timesteps, "encoder_hidden_states": context, **residuals}
-    if y is not None:
-        inputs["conditions"] = y
-    if control:
+    inputs = {"sample": given["x"], "timestep": given["timesteps"], "encoder_hidden_states": given["context"]}
+    inputs |= residuals
+    if given.get("y") is not None:
+        inputs["conditions"] = given["y"]
+    if control := given.get("control"):
         if not residuals or any(each is not None for each in control.get("input", ())):
             raise InputError("it has a control that is no ControlNet")
         *down, middle = residuals
         # ComfyUI takes each list from its end.
-        given = [*zip(down[::-1], control.get("output", ())[::-1], strict=False)]
-        for name, value in (*given, *((middle, each) for each in control.get("middle", ())[-1:])):
+        pairs = [*zip(down[::-1], control.get("output", ())[::-1], strict=False)]
+        for name, value in (*pairs, *((middle, each) for each in control.get("middle", ())[-1:])):
             if value is not None:
                 inputs[name] = _fitted(value, residuals[name])
     return inputs

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from engine_builder.families.family import Layer
 from engine_builder.networks.network import Network, Shape
 from engine_builder.networks.unet import Denoiser, UNet
 from engine_builder.networks.vae import Vae
-from engine_builder.weights.named import FLOAT_BYTES, Stored, Weight, Weights
+from engine_builder.weights.named import Stored, Weight, Weights
 
 _UNET_ENDS = {
     "conv_in": "input_blocks.0.0",
@@ -135,10 +136,8 @@ def clip_weight(stored: Mapping[str, Weight], name: str) -> Weight | None:
     weight = stored.get(name.removeprefix("text_model.")) or stored.get(other)
     if weight is None or third is None or other not in stored or not weight.stored.shape:
         return weight
-    whole = weight.stored
-    rows = whole.shape[0] // 3
-    start = whole.offset + third * rows * whole.steps[0] * FLOAT_BYTES.get(whole.dtype, 0)
-    return replace(weight, stored=replace(whole, shape=(rows, *whole.shape[1:]), offset=start))
+    rows = weight.stored.shape[0] // 3
+    return weight.rows(third * rows, rows)
 
 
 def _as_matrix(stored: Stored, shape: Shape) -> Stored:
@@ -150,9 +149,9 @@ def _as_matrix(stored: Stored, shape: Shape) -> Stored:
     )
 
 
-def layer_table(networks: Mapping[str, Network]) -> dict[str, tuple[str, str]]:
-    """Every spelling of every linear and convolution layer, with its part and weight."""
-    table: dict[str, tuple[str, str]] = {}
+def layer_table(networks: Mapping[str, Network]) -> dict[str, Layer]:
+    """Every spelling of every linear and convolution layer."""
+    table: dict[str, Layer] = {}
     for part, prefixes in _LORA_PREFIXES.items():
         network = networks.get(part)
         for name, shape in network.weights().items() if network else ():
@@ -160,5 +159,5 @@ def layer_table(networks: Mapping[str, Network]) -> dict[str, tuple[str, str]]:
                 other = denoiser_name(name, network) if isinstance(network, UNet) else name.removeprefix("text_model.")
                 for spelling in (name, other):
                     flat = spelling.removesuffix(".weight").replace(".", "_")
-                    table |= {prefix + flat: (part, name) for prefix in prefixes}
+                    table |= {prefix + flat: Layer(part, (name,)) for prefix in prefixes}
     return table

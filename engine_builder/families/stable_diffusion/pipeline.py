@@ -20,7 +20,7 @@ from engine_builder.families.stable_diffusion.modules import VaeAdapter, adapter
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.network import CHUNK
 
-_TASKS = {"text2img": "", "img2img": "Img2Img", "inpaint": "Inpaint"}
+TASKS = {"text2img": "", "img2img": "Img2Img", "inpaint": "Inpaint"}
 WORDS = CHUNK - 2
 """Tokens in a chunk, between its start and end marks."""
 
@@ -36,7 +36,7 @@ def needs_mask(checkpoint: Checkpoint) -> bool:
 def make_pipeline(parts: Parts, task: str, tokenizers: Mapping[str, Any], scheduler: Any, controlled: bool) -> Any:
     checkpoint = parts.checkpoint
     prefix = "StableDiffusionXL" if "text_encoder_2" in checkpoint.networks else "StableDiffusion"
-    kind = getattr(diffusers, f"{prefix}{'ControlNet' if controlled else ''}{_TASKS[task]}Pipeline")
+    kind = getattr(diffusers, f"{prefix}{'ControlNet' if controlled else ''}{TASKS[task]}Pipeline")
     optional = {
         "safety_checker": None,
         "feature_extractor": None,
@@ -61,7 +61,7 @@ def follow_settings(pipe: Any, settings: Settings) -> None:
 def patches_in(module: Any) -> list[str]:
     """What has been done to a torch module, beyond its weights, that an engine in its place will not do."""
     layers = list(module.modules())
-    plain = r"(Fused|XFormers|Sliced)?AttnProcessor(2_0)?"
+    plain = r"(Fused|XFormers|Sliced)?(Flux2?|Joint)?(ParallelSelf)?AttnProcessor(2_0)?"
     processors = {type(layer.processor).__name__ for layer in layers if hasattr(layer, "processor")}
     signs = {
         "a LoRA": any(hasattr(layer, "lora_A") and not layer.disable_adapters and not layer.merged for layer in layers),
@@ -119,6 +119,13 @@ def tokens_needed(tokenizers: Mapping[str, Any], texts: Sequence[str]) -> int:
     """CLIP reads a long prompt in chunks, and the results are joined."""
     lengths = (len(_tokenize(tokenizer, text)) for tokenizer in tokenizers.values() for text in texts)
     return CHUNK * max(1, -(-max(lengths) // WORDS))
+
+
+def unheeded(
+    checkpoint: Checkpoint, tokenizers: Mapping[str, Any], texts: Sequence[str], negative: str, guidance: float
+) -> list[str]:
+    """What the model will not take notice of."""
+    return []
 
 
 def words_in(tokens: int) -> int:

@@ -1,0 +1,5 @@
+"""Transformers that are sampled by flow matching. Each family has a file of its own, and one for its pipeline."""
+
+from engine_builder.families.transformer import flux, flux2, sd3
+
+MEMBERS = (*flux.MEMBERS, *sd3.MEMBERS, *flux2.MEMBERS)
