@@ -14,12 +14,14 @@ from engine_builder.cache.store import Store
 from engine_builder.core.child import run_child
 from engine_builder.core.errors import BuildError
 from engine_builder.core.events import Reporter
-from engine_builder.networks.network import DTYPE_NAMES, Range, corner
+from engine_builder.networks.network import DTYPE_NAMES, LARGEST, Range, corner
+from engine_builder.plans.plan import plain_inputs
 from engine_builder.plans.shapes import choose_profile
 from engine_builder.resolve.children import GRAPH, PLAN, prepare_graph
 from engine_builder.resolve.ensure import fill_scratch
 from engine_builder.resolve.jobs import Job, resolve
 from engine_builder.resolve.pool import RESOURCES, side_by_side
+from engine_builder.resolve.room import check_room
 from engine_builder.spec import Size, Spec
 from engine_builder.stages.kernels import Kernel, kinds_of, read_kernels
 
@@ -36,11 +38,15 @@ class Inspection(msgspec.Struct, frozen=True, kw_only=True):
     attention_copies: int
     """Those of the copies that only move Q, K, V or attention's result."""
     weight_copies: int
+    """Kernels that copy a weight, or that read nothing else, as one that expands it from 8 bits would."""
     shape: dict[str, int]
     """What follows is of a plan for this one shape, as no other lists its sizes."""
     bytes_moved: int | None
     flops: int | None
     activation_bytes: int | None
+    linear_flops: int | None = None
+    flops_in_8_bits: int = 0
+    weight_bytes: int = 0
 
 
 def inspect_spec(spec: Spec, store: Store, size: Size | None, report: Reporter) -> list[Inspection]:
@@ -51,6 +57,8 @@ def inspect_spec(spec: Spec, store: Store, size: Size | None, report: Reporter) 
         wanted = size._asdict() if size and "width" in job.network.AXES else {}
         profile = job.profiles[choose_profile(job.part, job.profiles, wanted, spec)]
         job = replace(job, swappable=spec.swappable, profiles=(profile,))
+        if not job.swappable:
+            check_room(job.part, job.network, job.precision, job.quantization)
         tasks.append(functools.partial(_inspect, store, job, corner(profile, "opt") | wanted))
     found = {each.part: each for _, each in side_by_side(tasks, report)}
     return [found[part] for part in resolved.jobs]
@@ -96,11 +104,17 @@ def _count(report: Reporter, job: Job, shape: dict[str, int], scratch: Path) -> 
         unfused_attention=max(0, builds[0].attention_layers - kinds.get("attention", 0)),
         copies=len(copies),
         attention_copies=len(copies_for_attention(kernels)),
-        weight_copies=sum(not weights.isdisjoint(copy.reads) for copy in copies),
+        weight_copies=sum(
+            bool(each.reads) and weights.issuperset(each.reads) for each in kernels if each.kind != "copy"
+        )
+        + sum(not weights.isdisjoint(copy.reads) for copy in copies),
         shape=shape,
         bytes_moved=None if None in sizes else sum(filter(None, sizes)),
         flops=builds[-1].flops,
         activation_bytes=builds[-1].activation_bytes,
+        linear_flops=builds[-1].linear_flops,
+        flops_in_8_bits=sum(kernel.flops_in_8_bits for kernel in sized),
+        weight_bytes=job.weight_bytes,
     )
 
 
@@ -128,7 +142,13 @@ def _stand_ins(job: Job) -> dict[str, Any]:
 
     from engine_builder.weights.arrays import numpy_type
 
-    sizes = {name: math.prod(shape) for name, shape in job.network.weights().items()}
-    noise = np.random.default_rng(0).standard_normal(max(sizes.values()) + 16 * len(sizes), np.float32) / 50
-    run = noise.astype(numpy_type(DTYPE_NAMES[job.precision]))
-    return {name: run[16 * index :][:size] for index, (name, size) in enumerate(sizes.items())}
+    inputs = plain_inputs(job.network, job.quantization)
+    sizes = [math.prod(each.shape) for each in inputs]
+    noise = np.random.default_rng(0).standard_normal(max(sizes) + 16 * len(sizes), np.float32)
+    runs = {
+        kind: (noise * (20 if kind in LARGEST else 0.02)).astype(numpy_type(DTYPE_NAMES[kind]))
+        for kind in {each.dtype(job.precision) for each in inputs}
+    }
+    return {
+        each.name: runs[each.dtype(job.precision)][16 * index :][: sizes[index]] for index, each in enumerate(inputs)
+    }

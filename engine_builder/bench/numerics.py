@@ -11,7 +11,7 @@ from engine_builder.networks.network import corner
 from engine_builder.pipelines.loaded import Loaded
 from engine_builder.runtime.reference import example_inputs, outputs_of, torch_part
 
-_LIMITS = {
+LIMITS = {
     # The CPU rounds to fp16 between operations at most. A GPU also sums in fp16, and multiplies fp32 as TF32 (11 bits).
     "onnx": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2, "fp8": 2e-1, "int8": 2e-1},
     "tensorrt": {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1, "fp8": 2e-1, "int8": 2e-1},
@@ -41,7 +41,7 @@ def compare_part(loaded: Loaded, name: str, axes: Mapping[str, int], seed: int =
     original = torch_part(engine.network, loaded.checkpoint.weights[name], "fp32", loaded.device, streamed=True)
     expected = outputs_of(original(**inputs))
     precision = engine.quantization or engine.precision
-    limit = _LIMITS[loaded.runtime][precision]
+    limit = LIMITS[loaded.runtime][precision]
     names = [tensor.name for tensor in engine.outputs]
     theirs, ours = (
         IterationResult({name: value.double().cpu().numpy() for name, value in zip(names, side, strict=True)})

@@ -24,6 +24,12 @@ _CHANGES: dict[str, dict[str, Any]] = {
     **{name: {"precision": name} for name in PRECISIONS},
     **{name: {"gpu": name} for name in RTX_GPUS},
 }
+
+
+def _billions(count: int) -> str:
+    return f"{count / 1e9:.4g} G"
+
+
 _ROWS: dict[str, tuple[str, Callable[[int], str]]] = {
     "fused_attention": ("Fused attention", str),
     "unfused_attention": ("Unfused attention", str),
@@ -31,7 +37,10 @@ _ROWS: dict[str, tuple[str, Callable[[int], str]]] = {
     "attention_copies": ("  around attention", str),
     "weight_copies": ("  of weights", str),
     "bytes_moved": ("Bytes moved", format_bytes),
-    "flops": ("FLOPs", lambda count: f"{count / 1e9:.4g} G"),
+    "flops": ("FLOPs", _billions),
+    "linear_flops": ("  of linear layers", _billions),
+    "flops_in_8_bits": ("  in 8 bits", _billions),
+    "weight_bytes": ("Weights", format_bytes),
     "activation_bytes": ("Activation memory", format_bytes),
 }
 

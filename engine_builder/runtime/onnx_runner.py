@@ -30,15 +30,8 @@ class OnnxRunner:
             verified(engine.part, engine.graph_path, engine.graph_sha256) as data,
         ):
             model = onnx.load_from_string(bytes(data))
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.enable_cpu_mem_arena = False  # each part's arena would keep its peak for good
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.add_session_config_entry("session.disable_quant_qdq", "1")  # its own 8-bit kernels round differently
         self._engine = engine
-        self._session = onnxruntime.InferenceSession(
-            attend_in_blocks(widen_bf16(model)).SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        self._session = session_for(model)
         self._weights: dict[str, Any] = {}
 
     def prepare(self, profile: int, axes: Mapping[str, int]) -> Call:
@@ -51,7 +44,7 @@ class OnnxRunner:
             except InputError as error:
                 raise InputError(f"{engine.part}: {error}") from None
             feeds = {
-                t.name: _array(inputs[t.name].to(torch_type(t.dtype)).expand(t.shape(axes))) for t in engine.inputs
+                t.name: as_feed(inputs[t.name].to(torch_type(t.dtype)).expand(t.shape(axes))) for t in engine.inputs
             }
             try:
                 results = self._session.run([tensor.name for tensor in engine.outputs], feeds | self._weights)
@@ -64,12 +57,7 @@ class OnnxRunner:
         return call
 
     def set_weight(self, weight: WeightInput, value: torch.Tensor, shared: bool = False) -> torch.Tensor:
-        if weight.form == "fp8":  # numpy has no such type
-            data = _array(value.view(torch.uint8))
-            value_type = onnx.TensorProto.FLOAT8E4M3FN
-            self._weights[weight.name] = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(data, value_type)
-        else:
-            self._weights[weight.name] = _array(value)
+        self._weights[weight.name] = as_feed(value)
         return value
 
     def release(self) -> None:
@@ -80,7 +68,21 @@ class OnnxRunner:
         self._weights.clear()
 
 
-def _array(value: torch.Tensor) -> Any:
+def session_for(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False  # each part's arena would keep its peak for good
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # its own 8-bit kernels round differently
+    return onnxruntime.InferenceSession(
+        attend_in_blocks(widen_bf16(model)).SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
+def as_feed(value: torch.Tensor) -> Any:
+    if value.dtype == torch.float8_e4m3fn:  # numpy has no such type
+        data = as_feed(value.view(torch.uint8))
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(data, onnx.TensorProto.FLOAT8E4M3FN)
     return (value.float() if value.dtype == torch.bfloat16 else value).cpu().contiguous().numpy()
 
 

@@ -15,7 +15,7 @@ from engine_builder.core.events import Reporter
 from engine_builder.networks.network import corner
 from engine_builder.plans.plan import Plan, WeightInput
 from engine_builder.stages.attention import allow_unfused_attention, expects_fused_attention, spell_out_attention
-from engine_builder.stages.kernels import HEADING, flops_in, kinds_of, read_kernels
+from engine_builder.stages.kernels import HEADING, flops_in, kinds_of, linear_flops_in, read_kernels
 from engine_builder.target.bindings import import_builder, logger_of
 
 
@@ -41,6 +41,7 @@ class Compiled(msgspec.Struct):
     """The builder's lists of kernels."""
     attention_layers: int = 0
     flops: int | None = None
+    linear_flops: int | None = None
 
 
 def compile_plan(job: Compilation, out: Path, report: Reporter, timings: TimingCache | None = None) -> Compiled:
@@ -94,6 +95,7 @@ def _compile(
     parse(parser, model, job.baked)
     if job.counting:
         found.flops = flops_in(trt, network)
+        found.linear_flops = found.flops and linear_flops_in(network)
     declare_formats(trt, network, job.plan.weight_inputs, job.plan.precision)
     config = _configure(trt, builder, job, logger)
     config.progress_monitor = monitor = make_monitor(

@@ -34,6 +34,8 @@ class Kernel(msgspec.Struct, frozen=True):
     writes: tuple[str, ...]
     bytes: int | None
     """Of its inputs, constants and outputs. None where a size is dynamic."""
+    flops_in_8_bits: int = 0
+    """Of a matrix product of fixed size whose two factors are both FP8 or INT8."""
 
 
 def read_kernels(log: str) -> list[Kernel]:
@@ -46,7 +48,8 @@ def read_kernels(log: str) -> list[Kernel]:
         if layer_type not in _NO_WORK:
             before, _, after = rest.partition("Outputs: [")
             reads, writes = (tuple(tensor[0] for tensor in _TENSOR.findall(side)) for side in (before, after))
-            kernels.append(Kernel(name, _kind(name, layer_type, reads), reads, writes, _bytes(rest)))
+            kind = _kind(name, layer_type, reads)
+            kernels.append(Kernel(name, kind, reads, writes, _bytes(rest), _narrow_flops(before) * (kind == "matmul")))
     return kernels
 
 
@@ -65,6 +68,13 @@ def _bytes(description: str) -> int | None:
     return total
 
 
+def _narrow_flops(read: str) -> int:
+    factors = [dims.split(",") for _, dims, kind in _TENSOR.findall(read) if kind in ("FP8", "Int8") and "," in dims]
+    if len(factors) < 2 or "-1" in factors[0]:
+        return 0
+    return 2 * sum(math.prod(map(int, [*factors[0][:-1], *weight])) for weight in factors[1:])
+
+
 def kinds_of(kernels: list[Kernel]) -> dict[str, int]:
     return dict(Counter(kernel.kind for kernel in kernels).most_common())
 
@@ -73,6 +83,15 @@ def flops_in(trt: Any, network: Any) -> int | None:
     """Of a parsed network's convolutions, matrix products and attention, at two for each multiply-add."""
     products = list(_products(trt, network))
     return None if any(min(lengths) < 0 for lengths in products) else 2 * sum(map(math.prod, products))
+
+
+def linear_flops_in(network: Any) -> int:
+    """Of the products with one matrix, which is a linear layer's weight. Its sizes must be fixed."""
+    return sum(
+        2 * math.prod(layer.get_output(0).shape) * layer.get_input(0).shape[-1]
+        for layer in map(network.get_layer, range(network.num_layers))
+        if layer.type.name == "MATRIX_MULTIPLY" and len(layer.get_input(1).shape) == 2
+    )
 
 
 def _products(trt: Any, network: Any) -> Iterator[tuple[int, ...]]:

@@ -102,6 +102,7 @@ class Engine:
         )
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         self.session = onnxruntime.InferenceSession(widen_bf16(model).SerializeToString(), options)
         self.profiles = len(record["tensors"][next(iter(self.inputs))]["ranges"])
         self.contexts, self.has_run = 0, False
@@ -254,4 +255,7 @@ class Context:
             count, channels, height, width = shape
             padded = -(-channels // 8) * 8 if layout == real.TensorFormat.HWC8 else channels
             array = self.memory_of(name, (count, height, width, padded), dtype)[..., :channels].transpose(0, 3, 1, 2)
+        if dtype.name == "float8_e4m3fn":
+            kind = onnx.TensorProto.FLOAT8E4M3FN
+            return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint8), kind)
         return np.ascontiguousarray(array, np.float32 if dtype.name == "bfloat16" else dtype)

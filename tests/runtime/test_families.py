@@ -6,11 +6,13 @@ from diffusers import ControlNetModel, EulerAncestralDiscreteScheduler
 from PIL import Image
 
 import engine_builder as eb
+from engine_builder.bench.numerics import compare
 from tests.generation.test_generate import make
 from tests.runtime.test_tensorrt import inputs
 from tests.support.command import run_json
 from tests.support.models import edit_json, write_controlnet
 from tests.support.stock import KINDS, LEAST_PSNR, agreement, arguments, picture, psnr, stock_pipeline
+from tests.support.transformers import folder_of
 
 
 @pytest.mark.parametrize("kind", ["tiny2", "tinyxl", "tiny-inpaint", "tiny2-inpaint", "tinyxl-inpaint"])
@@ -114,3 +116,10 @@ def test_upscale_builds_a_range_for_each_pass_and_matches_stock(store, model, tm
     assert psnr(np.asarray(Image.open(tmp_path / made["path"])) / 255, expected.images[0]) >= LEAST_PSNR
     unet = eb.find(eb.Spec(model, parts="unet", ranges=["104x72", "208x144"]))["unet"]
     assert [profile["width"].opt for profile in unet.profiles] == [512, 208]
+
+
+@pytest.mark.parametrize(("gpu", "precision"), [("double-rtx", "int8"), pytest.param("real-rtx", None, marks=pytest.mark.gpu)], indirect=["gpu"])
+def test_a_transformer_matches_torch(gpu, shared, precision):
+    engines = gpu.build(folder_of(shared, "dev"), swappable=True, parts="transformer", precision=precision)
+    with engines.load() as loaded:
+        assert [result.ok for result in compare(loaded)] == [True]

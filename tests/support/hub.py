@@ -23,6 +23,7 @@ def serving(handler):
 class Hub:
     def __init__(self):
         self.revisions, self.token, self.downloads, self.requests = {}, None, [], 0
+        self.gated = False
 
     def add(self, repository, folder, revision="main"):
         commit = hashlib.sha1(str(folder).encode()).hexdigest()
@@ -48,6 +49,8 @@ class Hub:
                     return self.reply(
                         200, json.dumps({"id": match[1], "sha": commit, "siblings": siblings}).encode(), {}
                     )
+                if hub.gated:
+                    return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
                 body = (folder / match[3]).read_bytes()
                 hub.downloads += [match[3]] * (self.command == "GET")
                 return self.reply(200, body, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'})

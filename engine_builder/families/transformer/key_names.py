@@ -87,6 +87,8 @@ class Names(NamedTuple):
             if kind == "weight" and len(shapes[layer.names[0]]) > 1:
                 spellings[original] = layer
                 spellings |= {name.removesuffix(".weight"): Layer(layer.part, (name,)) for name in layer.names}
+                if layer.names[0].endswith("to_out.weight"):  # LoRAs' names are read as if every to_out were a list
+                    spellings[layer.names[0].replace("weight", "0")] = layer
                 if len(layer.names) == 4:
                     spellings[f"{original}_qkv"] = Layer(layer.part, layer.names[:3])
         return {prefix + name.replace(".", "_"): each for name, each in spellings.items() for prefix in _LORA_PREFIXES}

@@ -1,0 +1,62 @@
+"""Trained weights have outliers that random ones lack. flan-t5-small has the architecture of FLUX's T5."""
+
+import onnx
+import pytest
+import torch
+import transformers
+
+import engine_builder as eb
+from engine_builder.bench.numerics import LIMITS
+from engine_builder.networks.language import T5
+from engine_builder.runtime.onnx_runner import as_feed, session_for
+from engine_builder.stages.draw import draw
+from engine_builder.stages.tune import tune
+from engine_builder.weights.named import read_index
+from engine_builder.weights.narrow import narrowed
+from tests.transformers.fetch import FOLDER
+from tests.transformers.test_quantization import error
+
+pytestmark = pytest.mark.skipif(not (FOLDER / "model.safetensors").exists(), reason="python -m tests.transformers.fetch")
+PROMPT = 'A red barn in the fog at dawn, with a sign that reads "Fresh eggs", shot on 35 mm film'
+
+
+@pytest.fixture(scope="module")
+def real():
+    module = transformers.T5EncoderModel.from_pretrained(FOLDER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
+    ids = tokenizer(PROMPT, padding="max_length", max_length=256, return_tensors="pt").input_ids
+    with torch.no_grad():
+        return module, ids, module(ids, output_hidden_states=True)
+
+
+def test_it_would_overflow_fp16_so_it_is_built_in_bf16(built, real):
+    module, ids, expected = real
+    assert max(each.abs().max() for each in expected.hidden_states) > torch.finfo(torch.half).max
+    engines = built({"text_encoder_2": module}, swappable=True, precision="fp16", min_size=None, max_size=None)
+    assert engines["text_encoder_2"].precision == "bf16"
+    with engines.load("onnx") as loaded:
+        ours = loaded["text_encoder_2"](input_ids=ids).float()
+    print("bf16", error(ours, expected[0]))
+    assert error(ours, expected[0]) < LIMITS["onnx"]["bf16"]
+
+
+class Quantized(T5, frozen=True):
+    def quantized(self):
+        return [name for name in self._matrices() if ".layer." in name and "bias" not in name]
+
+
+@pytest.mark.parametrize("form", ["fp8", "int8"])
+def test_the_limits_of_quantization_hold_on_trained_weights(real, tmp_path, form):
+    """Plans keep T5 in 16 bits. Here it stands for a trained transformer, which is too large to test with."""
+    module, ids, expected = real
+    network = Quantized.from_config(module.config.to_dict())
+    draw(network, "bf16", tmp_path / "graph.onnx")
+    stored = read_index(FOLDER / "model.safetensors", None).weights
+    feeds = {"input_ids": ids.int().numpy()}
+    for each in tune(tmp_path / "graph.onnx", network, swappable=True, quantization=form):
+        (name,) = each.sources
+        value = narrowed(name, stored[name], form)[each.form == "scale"] if each.form else module.state_dict()[name]
+        feeds[each.name] = as_feed(value.reshape(each.shape))
+    (ours,) = session_for(onnx.load(tmp_path / "graph.onnx")).run(None, feeds)
+    print(form, found := error(torch.from_numpy(ours), expected[0]))
+    assert 0.01 < found < LIMITS["onnx"][form]
