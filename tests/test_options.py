@@ -60,11 +60,13 @@ DRAWING = {
     "upscale": 2.0,
     "upscale_strength": 0.8,
 }
+ELSEWHERE = {"encoders"}
+"""tests/transformers takes it through the command, a bundle and the service."""
 NEED_FILES = {"image", "mask", "strength", "control_images", "control_scales"}
 
 
 def test_every_option_has_a_row():
-    assert {field.name for field in dataclasses.fields(eb.Spec)} == {*CHANGES, *CHANGE_NO_IMAGE}
+    assert {field.name for field in dataclasses.fields(eb.Spec)} == {*CHANGES, *CHANGE_NO_IMAGE, *ELSEWHERE}
     assert {field.name for field in dataclasses.fields(Parameters)} == {*DRAWING, *NEED_FILES}
 
 

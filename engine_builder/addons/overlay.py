@@ -23,14 +23,20 @@ def components_of(held: InMemory, family: Family) -> dict[str, Weights]:
 
 
 def architecture_of(held: InMemory) -> tuple[Checkpoint, dict[str, Weights]]:
+    refusals = []
     for family in FAMILIES.values():
         components = components_of(held, family)
         if components and all(map(family.parts_in, components)):
             configs = dict(held._configs)
             if UNNAMED in held._weights and len(components) == 1:
                 configs = {next(iter(components)): configs.pop(UNNAMED, {})} | configs
-            if checkpoint := family.from_memory(components, configs, str(held)):
-                return checkpoint, components
+            try:
+                if checkpoint := family.from_memory(components, configs, str(held)):
+                    return checkpoint, components
+            except InputError as error:  # a later family may have another network under the same name
+                refusals.append(error)
+    if refusals:
+        raise refusals[0]
     if UNNAMED in held._weights:
         raise InputError(f"The state dict is {kind_of(held._weights[UNNAMED])}.")
     raise unsupported(f"A model with the components {', '.join(held._weights)} and these tensors is")

@@ -13,7 +13,8 @@ from engine_builder.runtime.reference import example_inputs, outputs_of, torch_p
 
 LIMITS = {
     # The CPU rounds to fp16 between operations at most. A GPU also sums in fp16, and multiplies fp32 as TF32 (11 bits).
-    "onnx": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2, "fp8": 2e-1, "int8": 2e-1},
+    # In 8 bits, each is about three times the error of flan-t5-small, whose trained weights have outliers.
+    "onnx": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2, "fp8": 2e-1, "int8": 1e-1},
     "tensorrt": {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1, "fp8": 2e-1, "int8": 2e-1},
 }
 

@@ -7,6 +7,8 @@ import comfy.model_management as manager
 import comfy.supported_models as known
 import folder_paths
 import torch
+from comfy.ldm.flux.model import Flux
+from comfy.ldm.modules.diffusionmodules.mmdit import MMDiT
 from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 
@@ -28,6 +30,8 @@ def count(owner, method, name):
 
 
 count(UNetModel, "_forward", lambda _: "torch unet")
+count(Flux, "forward_orig", lambda _: "torch transformer")
+count(MMDiT, "forward_core_with_concat", lambda _: "torch transformer")
 count(Decoder, "forward", lambda _: "torch vae_decoder")
 count(Encoder, "forward", lambda _: "torch vae_encoder")
 
@@ -46,7 +50,7 @@ def node(function, returns, **inputs):
 def prompt(seed, tokens, width):
     """In the place of a text encoder that would be gigabytes."""
     random = torch.Generator().manual_seed(seed)
-    pooled = {"pooled_output": torch.randn(1, 1280, generator=random)}
+    pooled = {"pooled_output": torch.randn(1, 2048 if width == 4096 else 1280, generator=random)}
     return ([[torch.randn(1, tokens, width, generator=random), pooled]],)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import engine_builder
-from tests.comfyui.files import UNETS, write_models
+from tests.comfyui.files import TRANSFORMERS, UNETS, write_models
 from tests.comfyui.host import RUN, Node, checkout, started
 
 pytestmark = pytest.mark.xdist_group("comfyui")
@@ -191,8 +191,8 @@ def test_the_memory_manager_counts_our_weights_and_frees_them(host):
     assert torch.equal(host.run(draw(fast(model()))).value, first.value)
 
 
-def fast_vae(vae, **settings):
-    return Node("TrtBuildVae", vae=vae, min_size=8, opt_size=64, max_size=128, **settings)
+def fast_vae(vae, least=8, **settings):
+    return Node("TrtBuildVae", vae=vae, min_size=least, opt_size=64, max_size=128, **settings)
 
 
 def round_trip(vae, tiled=False):
@@ -212,6 +212,24 @@ def test_a_later_patch_to_the_vae_is_seen(host):
     theirs, ours = (host.run(round_trip(Node("Seamless", vae=node(QUICK)))) for node in (plain, fast_vae))
     assert torch.equal(ours.value, theirs.value) and "circular padding" in ours.log
     assert "circular" in host.run(round_trip(Node("Seamless", vae=fast_vae(QUICK, if_unsupported="stop")))).error
+
+
+@pytest.mark.parametrize("alias", TRANSFORMERS)
+def test_a_transformer_and_its_vae(host, alias):
+    vae = Node("VAELoader", vae_name=f"{alias.replace('sd35-medium', 'flux-dev')}.safetensors")
+    conds = [Node("Prompt", seed=seed, tokens=154, width=TRANSFORMERS[alias].joint_attention_dim) for seed in (0, 1)]
+
+    def image(model, vae):
+        latent = Node("VAEEncode", pixels=Node("Picture", seed=0, width=80, height=64), vae=vae)
+        return host.run(Node("VAEDecode", samples=sample(model, conds, latent, 0.9), vae=vae))
+
+    theirs, ours = image(model(alias), vae), image(fast(model(alias)), vae if "sd3" in alias else fast_vae(vae, 16))
+    assert psnr(ours, theirs) >= LEAST_PSNR and "missing" not in theirs.log.lower()
+    assert ours.calls["transformer"] >= 3 and "torch transformer" not in ours.calls and "torch transformer" in theirs.calls
+    assert "sd3" in alias or ours.calls.keys() == {"transformer", "vae_encoder", "vae_decoder"}
+    if alias == "flux-dev":
+        changed = image(fast(lora(model(alias), "flux")), vae)
+        assert psnr(changed, image(lora(model(alias), "flux"), vae)) >= LEAST_PSNR > psnr(changed, theirs)
 
 
 def as_prompt(workflow, known):

@@ -1,7 +1,5 @@
 """Transformers in the files that people have."""
 
-import json
-import re
 import shutil
 
 import pytest
@@ -12,6 +10,7 @@ from safetensors.torch import save_file
 import engine_builder as eb
 from engine_builder.families.registry import FAMILIES
 from engine_builder.model import open_model
+from engine_builder.target.machine import choose_target
 from engine_builder.weights.arrays import Reader
 from tests.support.command import run_here
 from tests.support.models import noise
@@ -121,9 +120,9 @@ def test_gguf_is_named(tmp_path):
         opened(tmp_path / "flux1-dev-Q4_0.gguf")
 
 
-def test_another_models_vae_encoder_or_tokenizer_is_refused(shared, model, built):
+def test_another_models_vae_or_encoder_is_refused(shared, model):
     folder = folder_of(shared, "dev")
-    with pytest.raises(eb.InputError, match="latent_channels"):
+    with pytest.raises(eb.InputError, match=r"needs \[32, 16, 3, 3\]"):
         opened(folder, vae=model)
     with pytest.raises(eb.InputError, match=r"not for FLUX\.1"):
         opened(folder, vae=folder_of(shared, "medium"))
@@ -159,5 +158,5 @@ def test_a_baked_build_that_cannot_fit_is_refused_before_any_download(hub, monke
 def test_fp8_on_an_older_gpu_points_to_int8():
     with pytest.raises(eb.UnsupportedSystemError, match="sm86 is older. Use --precision int8"):
         run_here("build", "flux-dev", "--swappable", "--precision=fp8", "--gpu=sm86", "--dry-run")
-    planned = json.dumps(run_here("build", "flux-dev", "--swappable", "--precision=fp8", "--dry-run"))
-    assert re.search("sm89", planned) and not re.search("sm86", planned)
+    portable = choose_target(eb.Spec("flux-dev", precision="fp8")).capabilities
+    assert "sm89" in portable and "sm86" not in portable

@@ -39,7 +39,8 @@ def test_baked_and_swappable_agree_and_a_swap_is_exact(built, shared, tmp_path, 
         loaded.swap(loras=[])
         assert torch.equal(result(loaded), plain) and error(changed, plain) > 0.2
     baked = built(folder, **options, loras=[lora])
-    assert baked["transformer"].size < 0.7 * baked["transformer"].network.weight_bytes("bf16")
+    stored = baked["transformer"].size - engines["transformer"].size  # both hold about the same kernels
+    assert stored < 0.6 * baked["transformer"].network.weight_bytes("bf16")
     with baked.load("onnx") as loaded:
         assert error(result(loaded), changed) < most / 10
 

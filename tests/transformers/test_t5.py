@@ -22,11 +22,11 @@ PROMPT = 'A red barn in the fog at dawn, with a sign that reads "Fresh eggs", sh
 
 @pytest.fixture(scope="module")
 def real():
-    module = transformers.T5EncoderModel.from_pretrained(FOLDER)
+    module = transformers.T5EncoderModel.from_pretrained(FOLDER).bfloat16().float()  # as FLUX's is published
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
-    ids = tokenizer(PROMPT, padding="max_length", max_length=256, return_tensors="pt").input_ids
+    ids = tokenizer([PROMPT, PROMPT * 10], padding="max_length", max_length=256, truncation=True, return_tensors="pt")
     with torch.no_grad():
-        return module, ids, module(ids, output_hidden_states=True)
+        return module, ids.input_ids, module(ids.input_ids, output_hidden_states=True)
 
 
 def test_it_would_overflow_fp16_so_it_is_built_in_bf16(built, real):
@@ -36,8 +36,8 @@ def test_it_would_overflow_fp16_so_it_is_built_in_bf16(built, real):
     assert engines["text_encoder_2"].precision == "bf16"
     with engines.load("onnx") as loaded:
         ours = loaded["text_encoder_2"](input_ids=ids).float()
-    print("bf16", error(ours, expected[0]))
-    assert error(ours, expected[0]) < LIMITS["onnx"]["bf16"]
+    print("bf16, padded and full:", errors := list(map(error, ours, expected[0])))
+    assert max(errors) < LIMITS["onnx"]["bf16"]
 
 
 class Quantized(T5, frozen=True):
@@ -47,7 +47,7 @@ class Quantized(T5, frozen=True):
 
 @pytest.mark.parametrize("form", ["fp8", "int8"])
 def test_the_limits_of_quantization_hold_on_trained_weights(real, tmp_path, form):
-    """Plans keep T5 in 16 bits. Here it stands for a trained transformer, which is too large to test with."""
+    """T5 stands for a trained transformer, which is too large to test with."""
     module, ids, expected = real
     network = Quantized.from_config(module.config.to_dict())
     draw(network, "bf16", tmp_path / "graph.onnx")
@@ -58,5 +58,7 @@ def test_the_limits_of_quantization_hold_on_trained_weights(real, tmp_path, form
         value = narrowed(name, stored[name], form)[each.form == "scale"] if each.form else module.state_dict()[name]
         feeds[each.name] = as_feed(value.reshape(each.shape))
     (ours,) = session_for(onnx.load(tmp_path / "graph.onnx")).run(None, feeds)
-    print(form, found := error(torch.from_numpy(ours), expected[0]))
-    assert 0.01 < found < LIMITS["onnx"][form]
+    padded, full = map(error, torch.from_numpy(ours), expected[0])
+    print(f"{form}, padded and full:", padded, full)
+    assert 0.01 < full < LIMITS["onnx"][form]
+    assert padded > 2 * full, "unmasked padding magnifies the error, which is why plans keep T5 in 16 bits"
