@@ -225,7 +225,9 @@ def test_a_transformer_and_its_vae(host, alias):
 
     theirs, ours = image(model(alias), vae), image(fast(model(alias)), vae if "sd3" in alias else fast_vae(vae, 16))
     assert psnr(ours, theirs) >= LEAST_PSNR and "missing" not in theirs.log.lower()
-    assert ours.calls["transformer"] >= 3 and "torch transformer" not in ours.calls and "torch transformer" in theirs.calls
+    assert (
+        ours.calls["transformer"] >= 3 and "torch transformer" not in ours.calls and "torch transformer" in theirs.calls
+    )
     assert "sd3" in alias or ours.calls.keys() == {"transformer", "vae_encoder", "vae_decoder"}
     if alias == "flux-dev":
         changed = image(fast(lora(model(alias), "flux")), vae)

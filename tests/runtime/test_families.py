@@ -118,7 +118,11 @@ def test_upscale_builds_a_range_for_each_pass_and_matches_stock(store, model, tm
     assert [profile["width"].opt for profile in unet.profiles] == [512, 208]
 
 
-@pytest.mark.parametrize(("gpu", "precision"), [("double-rtx", "int8"), pytest.param("real-rtx", None, marks=pytest.mark.gpu)], indirect=["gpu"])
+@pytest.mark.parametrize(
+    ("gpu", "precision"),
+    [("double-rtx", "int8"), pytest.param("real-rtx", None, marks=pytest.mark.gpu)],
+    indirect=["gpu"],
+)
 def test_a_transformer_matches_torch(gpu, shared, precision):
     engines = gpu.build(folder_of(shared, "dev"), swappable=True, parts="transformer", precision=precision)
     with engines.load() as loaded:

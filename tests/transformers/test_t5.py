@@ -5,7 +5,6 @@ import pytest
 import torch
 import transformers
 
-import engine_builder as eb
 from engine_builder.bench.numerics import LIMITS
 from engine_builder.networks.language import T5
 from engine_builder.runtime.onnx_runner import as_feed, session_for
@@ -16,7 +15,9 @@ from engine_builder.weights.narrow import narrowed
 from tests.transformers.fetch import FOLDER
 from tests.transformers.test_quantization import error
 
-pytestmark = pytest.mark.skipif(not (FOLDER / "model.safetensors").exists(), reason="python -m tests.transformers.fetch")
+pytestmark = pytest.mark.skipif(
+    not (FOLDER / "model.safetensors").exists(), reason="python -m tests.transformers.fetch"
+)
 PROMPT = 'A red barn in the fog at dawn, with a sign that reads "Fresh eggs", shot on 35 mm film'
 
 
