@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from comfy.patcher_extension import CallbacksMP
 
 from engine_builder.comfyui.choices import KEY, CannotRunError
@@ -45,7 +46,7 @@ def in_module(module: Any) -> Iterator[str]:
             yield f"layers of the class {kind.__name__}"
         if layer._forward_hooks or layer._forward_pre_hooks:
             yield "torch hooks"
-        if getattr(layer, "padding_mode", "zeros") != "zeros":
+        if isinstance(layer, torch.nn.Conv2d) and layer.padding_mode != "zeros":
             yield f"{layer.padding_mode} padding"
         for name in vars(layer).keys() & {"forward", "_forward", "_conv_forward", "encode", "decode"}:
             if getattr(vars(layer)[name], "__func__", None) is not getattr(kind, name, False):

@@ -156,7 +156,7 @@ def test_a_baked_build_that_cannot_fit_is_refused_before_any_download(hub, monke
 
 
 def test_fp8_on_an_older_gpu_points_to_int8():
-    with pytest.raises(eb.UnsupportedSystemError, match="sm86 is older. Use --precision int8"):
+    with pytest.raises(eb.UnsupportedSystemError, match=r"sm86 is older\. Use --precision int8"):
         run_here("build", "flux-dev", "--swappable", "--precision=fp8", "--gpu=sm86", "--dry-run")
     portable = choose_target(eb.Spec("flux-dev", precision="fp8")).capabilities
     assert "sm89" in portable and "sm86" not in portable
