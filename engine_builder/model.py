@@ -7,9 +7,10 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
+from engine_builder.addons.embeddings import with_embeddings
 from engine_builder.addons.lora import with_loras
 from engine_builder.addons.overlay import architecture_of, with_components
-from engine_builder.addons.parts import is_difference, with_controlnet, with_encoders, with_vae
+from engine_builder.addons.parts import is_difference, with_controlnet, with_encoders, with_ip_adapter, with_vae
 from engine_builder.checkpoints.download import Needs
 from engine_builder.checkpoints.folder import read_architecture, subfolders, weight_files, with_folder
 from engine_builder.checkpoints.hub import HUB_ID, Repository
@@ -187,6 +188,10 @@ def _add(
     checkpoint = with_held(checkpoint)  # a ControlNet may build on the denoiser's weights, and be replaced itself
     if held:
         raise InputError(f"Weights were given for {min(held)}, and the model has {', '.join(checkpoint.networks)}.")
+    if spec.ip_adapter:
+        checkpoint = with_ip_adapter(checkpoint, str(spec.ip_adapter), spec.image_encoder, remember)
+    if spec.embeddings:
+        checkpoint = with_embeddings(checkpoint, list(map(str, spec.embeddings)), remember)
     checkpoint = _with_prediction(checkpoint, spec.prediction_type, report)
     for part in spec.parts:
         if part not in checkpoint.networks:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import absolute, as_text
-from engine_builder.families.family import Lora, Model
+from engine_builder.families.family import AnyLora, Lora, Model, SplitLora
 from engine_builder.families.registry import PARTS
 from engine_builder.networks.network import CHUNK, LARGEST, MOST_TOKENS
 from engine_builder.weights.held import InMemory, in_memory, is_model
@@ -94,24 +94,34 @@ def parse_range(value: Any) -> SizeRange:
     return make_range(values, ("--range min", "--range opt", "--range max"))
 
 
-def parse_lora(value: Any) -> Lora:
-    """Read a path, "path:0.8" or (path, 0.8). A colon that no number follows, as in C:, is part of the path."""
-    if isinstance(value, tuple | list) and len(value) == 2:
-        path, strength = value
+def parse_lora(value: Any) -> AnyLora:
+    """Read a path, "path:0.8", "path:0.8:0.5" or a tuple of the same. The second strength is for text encoders.
+
+    A colon that no number follows, as in C:, is part of the path.
+    """
+    if isinstance(value, tuple | list) and len(value) in (2, 3):
+        path, *strengths = value
     else:
-        text = _path(value, "--lora")
-        before, _, after = text.rpartition(":")
-        has_strength = before and (re.fullmatch(r"[-+]?[0-9.,]+", after.strip()) or before.endswith(".safetensors"))
-        path, strength = (before, after) if has_strength else (text, 1.0)
+        path = _path(value, "--lora")
+        strengths = []
+        for _ in range(2):
+            before, _, after = path.rpartition(":")
+            if before and (re.fullmatch(r"[-+]?[0-9.,]+", after.strip()) or before.endswith(".safetensors")):
+                path = before
+                strengths.insert(0, after)
+    numbers = [_strength(path, each) for each in strengths]
+    path = _path(path, "--lora")
+    return SplitLora(path, *numbers) if len(set(numbers)) > 1 else Lora(path, *numbers[:1])
+
+
+def _strength(path: object, given: Any) -> float:
     try:
-        number = float(strength)
+        number = float(given)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not -100 <= number <= 100:
-        raise InputError(
-            f"--lora {path}: the strength must be a number from -100 to 100, such as 0.8, not {strength!r}."
-        )
-    return Lora(_path(path, "--lora"), number)
+        raise InputError(f"--lora {path}: the strength must be a number from -100 to 100, such as 0.8, not {given!r}.")
+    return number
 
 
 def _option(default: Any, *, flag: str = "", most: int = 0, path: bool = False, code: bool = False) -> Any:
@@ -146,6 +156,9 @@ class Spec:
     vae: str | os.PathLike[str] | None = _option(None, path=True)
     encoders: Sequence[str | os.PathLike[str]] = _option((), flag="text-encoder", most=3, path=True)
     loras: Sequence[Any] = _option((), flag="lora", most=32, path=True)
+    embeddings: Sequence[str | os.PathLike[str]] = _option((), flag="embedding", most=64, path=True)
+    ip_adapter: str | os.PathLike[str] | None = _option(None, path=True)
+    image_encoder: str | os.PathLike[str] | None = _option(None, path=True)
     controlnets: Sequence[str | os.PathLike[str]] = _option((), flag="controlnet", most=4, path=True)
     plugins: Sequence[str | os.PathLike[str]] = _option((), flag="plugin", most=16, path=True, code=True)
     prediction_type: str | None = None
@@ -186,6 +199,8 @@ class Spec:
         for flag in ("static", "exact", "swappable", "split_weights", "any_driver", "allow_unsigned"):
             if not isinstance(getattr(self, flag), bool):
                 raise InputError(f"{flag} must be true or false, not {getattr(self, flag)!r}.")
+        if self.image_encoder and not self.ip_adapter:
+            raise InputError("--image-encoder does nothing without an --ip-adapter.")
         if self.split_weights and not self.swappable:
             raise InputError("--split-weights needs --swappable. A baked plan lays its weights out by itself.")
         if self.revision is not None and not (
@@ -244,7 +259,7 @@ def map_paths(spec: Spec, change: Callable[[str, str], str]) -> Spec:
     """With ``change(field, path)`` in the place of everything that may name a file."""
 
     def changed(name: str, value: Any) -> Any:
-        if isinstance(value, Lora):
+        if isinstance(value, AnyLora):
             return value._replace(path=change(name, value.path))
         if isinstance(value, tuple):
             return [changed(name, item) for item in value]

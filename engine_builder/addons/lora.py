@@ -1,144 +1,159 @@
 """Attach LoRAs to the weights that they change. Nothing is merged until a weight is read."""
 
-import json
 import math
-import os
-import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
-from engine_builder.addons.lora_names import UNSUPPORTED, flatten, split_role
+from engine_builder.addons.lora_files import lora_files, peft_config, peft_ratio
+from engine_builder.addons.lora_names import BIAS, flatten, size_of, split_role
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
-from engine_builder.core.files import FileState, Remember, read_json, sha256_of
-from engine_builder.families.family import Checkpoint, Lora
+from engine_builder.core.files import Remember
+from engine_builder.families.family import AnyLora, Checkpoint, Family, Layer
 from engine_builder.families.registry import FAMILIES
 from engine_builder.families.signs import kind_of
 from engine_builder.networks.network import Shape
-from engine_builder.weights.named import FLOAT_BYTES, Delta, Index, Weight, read_index
+from engine_builder.weights.named import FLOAT_BYTES, Delta, Edit, Index, Weight, Weights, read_index
+
+Entry = dict[str, Weight]
+"""One layer's tensors, by role."""
+_PEFT = "base_model_model_"
+_MOST_ENTANGLED = 4
+"""Changes to one weight that read its neighbours. Each one multiplies the work of those before it."""
 
 
-def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], remember: Remember, report: Reporter) -> Checkpoint:
+def with_loras(checkpoint: Checkpoint, loras: Sequence[AnyLora], remember: Remember, report: Reporter) -> Checkpoint:
     weights = {part: dict(tensors) for part, tensors in checkpoint.weights.items()}
     table = checkpoint.family.lora_layers(checkpoint.networks)
     shapes = {part: network.weights() for part, network in checkpoint.networks.items()}
-    for lora in loras:
-        path = lora_file(lora)
+    for lora, path in ((lora, path) for lora in loras for path in lora_files(Path(lora.path).expanduser())):
         index = read_index(path, remember)
-        layers, unmatched = _layers(index, lora.path)
-        matched = {layer: place for layer in layers if (place := table.get(flatten(layer)))}
-        joined = {layer: [shapes[place.part][name] for name in place.names] for layer, place in matched.items()}
-        if not matched or not all(_fits(layers[layer], joined[layer]) for layer in matched):
-            raise InputError(
-                f"{lora.path} {_misfit(layers, matched)}, and {checkpoint.name} is {checkpoint.family.title}."
-            )
-        if unmatched := unmatched + [layer for layer in layers if layer not in matched]:
+        entries, unmatched = entries_in(index, path)
+        matched = {}
+        for layer, entry in entries.items():
+            if places := _places(flatten(layer), table, [path.parent.name, *shapes]):
+                matched[layer] = next((each for each in places if _fits(entry, each, shapes[each.part])), None)
+        if not matched or None in matched.values():
+            misfit = "for another architecture" if matched else f"whose keys, such as {min(entries)}, match no layer"
+            if family := family_of(entries):
+                misfit = f"for {family.title} at its published size"
+            raise InputError(f"{lora.path} is a LoRA {misfit}, and {checkpoint.name} is {checkpoint.family.title}.")
+        if unmatched := unmatched + [layer for layer in entries if layer not in matched]:
             report.warn(
                 f"{lora.path}: {len(unmatched)} of its entries match no layer and are not applied, "
                 f"such as {unmatched[0]}."
             )
-        config = _peft_config(path, index)
-        for layer, (part, names, rolled) in matched.items():
-            if part in weights and lora.strength:
-                pair = layers[layer]
-                scale = lora.strength * _scale(pair, config, part, names[0], lora.path)
-                start = 0
-                for name, (rows, *_) in zip(names, joined[layer], strict=True):
-                    up = replace(pair["up"].rows(start, rows), rolled=rolled)
-                    weight = weights[part][name]
-                    delta = Delta(pair["down"], up, pair.get("alpha"), scale)
-                    weights[part][name] = replace(weight, deltas=(*weight.deltas, delta))
-                    start += rows
+        config = peft_config(path, index)
+        for layer, place in matched.items():
+            assert place
+            strength = lora.strength if place.part == checkpoint.family.DENOISER else lora.text_strength
+            if place.part in weights and strength:
+                entry = entries[layer]
+                ratio = None
+                if "down" in entry and "alpha" not in entry:
+                    name = place.names[0].removesuffix(".weight")
+                    ratio = peft_ratio(config, place.part, name, entry["down"].stored.shape[0], path)
+                for each, roles in _targets(entry, place):
+                    weights[place.part] |= _attached(weights[place.part], each, roles, strength, ratio)
     return replace(checkpoint, weights=weights)
 
 
-def lora_file(lora: Lora) -> Path:
-    path = Path(lora.path).expanduser()
-    names = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
-    return next((path / name for name in names if os.path.isfile(path / name)), path)
-
-
-def _layers(index: Index, name: str) -> tuple[dict[str, dict[str, Weight]], list[str]]:
-    """Each layer's tensors by role, and the names of any other tensors."""
-    layers: dict[str, dict[str, Weight]] = defaultdict(dict)
+def entries_in(index: Index, path: Path) -> tuple[dict[str, Entry], list[str]]:
+    """By layer, and the names of any other tensors."""
+    entries: dict[str, Entry] = defaultdict(dict)
     others = []
     for key, weight in index.weights.items():
         if role := split_role(key):
-            layers[role[0]][role[1]] = weight
-        elif "diffusion_model" not in key and (
-            kind := next((kind for sign, kind in UNSUPPORTED.items() if sign in key), None)
-        ):
-            raise InputError(f"{name} is a {kind} adapter, which is not supported. Plain LoRA and LoCon are.")
+            entries[role[0]][role[1]] = weight
         else:
             others.append(key)
-    if not layers:
-        raise InputError(f"{name} was given with --lora, but it is {kind_of(index.weights)}.")
-    for layer, pair in layers.items():
-        if not {"down", "up"} <= pair.keys():
-            raise InputError(f"{name} is incomplete: {layer} lacks its down or up matrix.")
-    return layers, others
+    if all(entry.keys() == {"alpha"} for entry in entries.values()):
+        raise InputError(f"{path} was given with --lora, but it is {kind_of(index.weights)}.")
+    for layer, entry in entries.items():
+        try:
+            _size(entry)
+        except KeyError as error:
+            raise InputError(f"{path} is incomplete: {layer} lacks its {error.args[0]} matrix.") from None
+    return entries, others
 
 
-def _fits(pair: Mapping[str, Weight], joined: Sequence[Shape]) -> bool:
-    shape = (sum(each[0] for each in joined), *joined[0][1:])
-    down = pair["down"].stored
-    up = pair["up"].stored
-    if min(len(down.shape), len(up.shape)) < 2 or not {down.dtype, up.dtype} <= FLOAT_BYTES.keys():
-        return False
-    return (up.shape[0], math.prod(down.shape[1:])) == (shape[0], math.prod(shape[1:])) and math.prod(
-        up.shape[1:]
-    ) == down.shape[0] > 0
+def family_of(entries: Mapping[str, Entry]) -> Family | None:
+    widths = {flatten(layer): width for layer, entry in entries.items() if (width := _size(entry)[1])}
+    return next((family for family in FAMILIES.values() if family.claims_lora(widths)), None)
 
 
-def _misfit(layers: Mapping[str, Mapping[str, Weight]], matched: Mapping[str, object]) -> str:
-    widths = {flatten(layer): math.prod(pair["down"].stored.shape[1:]) for layer, pair in layers.items()}
-    for family in FAMILIES.values():
-        if family.claims_lora(widths):
-            return f"is a LoRA for {family.title} at its published size"
+def _size(entry: Entry) -> tuple[int, int | None]:
+    try:
+        if entry.keys() == {"diff_b"}:
+            return entry["diff_b"].stored.shape[0], None
+        return size_of({role: weight.stored.shape for role, weight in entry.items()})
+    except IndexError:
+        return 0, 0
+
+
+def _places(layer: str, table: Mapping[str, Layer], parts: Sequence[str]) -> list[Layer]:
+    """PEFT does not say which part it trained. The name of its folder may, and otherwise the shapes do."""
+    spellings = [f"{part}_{layer.removeprefix(_PEFT)}" for part in parts] if layer.startswith(_PEFT) else []
+    return [table[each] for each in (*spellings, layer) if each in table]
+
+
+def _fits(entry: Entry, place: Layer, shapes: Mapping[str, Shape]) -> bool:
+    rows, width = _size(entry)
+    first = shapes[place.names[0]]
     return (
-        "is a LoRA for another architecture"
-        if matched
-        else f"is a LoRA whose keys, such as {next(iter(layers))}, match no layer"
+        rows == sum(shapes[name][0] for name in place.names)
+        and (width in (None, math.prod(first[1:])) or bool(_fewer_channels(width, first)))
+        and all(name in shapes for each, _ in _targets(entry, place) for name in each.names)
+        and all(weight.stored.dtype in FLOAT_BYTES for role, weight in entry.items() if role != "alpha")
     )
 
 
-def _peft_config(path: Path, index: Index) -> dict[str, Any]:
-    """PEFT keeps alpha in a config, which is in the file's metadata or beside it."""
-    beside = path.with_name("adapter_config.json")
-    if path.stem == "adapter_model" and os.path.isfile(beside):
-        return read_json(beside)
-    try:
-        return dict(json.loads(index.metadata.get("lora_adapter_metadata", "{}")))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} has damaged LoRA metadata: {error}.") from error
+def _fewer_channels(width: int | None, shape: Shape) -> int | None:
+    """An inpainting model reads a mask and an image after its four latents, which a LoRA for others leaves alone."""
+    return 4 if shape[1:2] == (9,) and width == 4 * math.prod(shape[2:]) else None
 
 
-def _scale(pair: Mapping[str, Weight], config: Mapping[str, Any], part: str, name: str, path: str) -> float:
-    """alpha over rank. An alpha that is a tensor is multiplied in when the tensors are read."""
-    rank = pair["down"].stored.shape[0]
-    layer = name.removesuffix(".weight")
-    if "alpha" in pair:
-        return 1 / rank
-
-    def setting(key: str) -> Any:
-        return config.get(f"{part}.{key}", config.get(key))
-
-    try:
-        special = [
-            value
-            for pattern, value in (setting("alpha_pattern") or {}).items()
-            if re.fullmatch(rf"(.*\.)?({pattern})", layer)
-        ]
-        alpha = special[0] if special else setting("lora_alpha")
-        return 1.0 if alpha is None else float(alpha) / (math.sqrt(rank) if setting("use_rslora") else rank)
-    except (ValueError, TypeError, AttributeError, re.error) as error:
-        raise InputError(f"{path} has an unreadable alpha in its config: {error}.") from error
+def _targets(entry: Entry, place: Layer) -> Iterator[tuple[Layer, Entry]]:
+    """The layer's weights, and then its biases, each with the tensors that change them."""
+    if entry.keys() != {"diff_b"}:
+        yield place, {role: weight for role, weight in entry.items() if role not in BIAS}
+    biases = place._replace(names=tuple(f"{name.removesuffix('weight')}bias" for name in place.names))
+    if "diff_b" in entry:
+        yield biases, {"diff": entry["diff_b"]}
+    if "up_bias" in entry:
+        yield biases, {role: entry[role] for role in ("up_bias", "down", "alpha") if role in entry}
 
 
-def lora_digest(lora: Lora, remember: Remember) -> str:
-    path = lora_file(lora)
-    return remember("sha256", [FileState.of(path)], str, lambda: sha256_of(path))
+def _attached(weights: Weights, place: Layer, entry: Entry, strength: float, ratio: float | None) -> Weights:
+    joined = [weights[name] for name in place.names]
+    counts = [weight.stored.shape[0] for weight in joined]
+    channels = None if "up_bias" in entry else _fewer_channels(_size(entry)[1], joined[0].stored.shape)
+    by_input = "dora_scale" in entry and entry["dora_scale"].stored.shape[:1] != (sum(counts),)
+    is_entangled = len(joined) > 1 and (by_input or "oft_blocks" in entry)
+    roles, given = zip(*sorted(entry.items()), strict=True)
+    if is_entangled and sum(bool(getattr(each, "others", ())) for each in joined[0].deltas) >= _MOST_ENTANGLED:
+        raise InputError(f"{given[0].source}: {_MOST_ENTANGLED} OFT or DoRA files at most may change one joined layer.")
+    changed = {}
+    for index, (name, weight) in enumerate(zip(place.names, joined, strict=True)):
+        start = sum(counts[:index])
+        change: Delta | Edit
+        if entry.keys() - {"alpha"} == {"down", "up"} and not channels:
+            up = replace(entry["up"].rows(start, counts[index]), rolled=place.rolled)
+            scale = 1 / entry["down"].stored.shape[0] if ratio is None else ratio
+            change = Delta(entry["down"], up, entry.get("alpha"), strength * scale)
+        else:
+            change = Edit(
+                roles=roles,
+                given=given,
+                strength=strength,
+                ratio=ratio,
+                around=(start, sum(counts[index + 1 :])),
+                others=(*joined[:index], *joined[index + 1 :]) if is_entangled else (),
+                channels=channels,
+                rolled=place.rolled,
+            )
+        changed[name] = replace(weight, deltas=(*weight.deltas, change))
+    return changed

@@ -1,4 +1,4 @@
-"""Parts that come from a file or folder of their own: another VAE, text encoders and ControlNets."""
+"""Parts that come from a file or folder of their own: another VAE, text encoders, ControlNets, an IP-Adapter."""
 
 import os
 from collections.abc import Sequence
@@ -6,11 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from engine_builder.addons.tiny import is_tiny, with_tiny_vae
 from engine_builder.checkpoints.folder import weight_files, with_folder
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import Remember
 from engine_builder.families.family import Checkpoint
 from engine_builder.networks.clip import Clip
+from engine_builder.networks.tiny_vae import Tiny
 from engine_builder.weights.named import read_index
 
 
@@ -18,8 +20,28 @@ def with_vae(checkpoint: Checkpoint, name: str, remember: Remember) -> Checkpoin
     path = Path(name).expanduser()
     path = path / "vae" if os.path.isdir(path / "vae") else path
     stored = {} if os.path.isdir(path) else read_index(path, remember).weights
-    checkpoint = checkpoint.family.with_vae(checkpoint, _config_of(path), stored)
-    return _with_weights(checkpoint, checkpoint.family.AUTOENCODER, path, remember)
+    family = checkpoint.family
+    config = _config_of(path)
+    if is_tiny(stored, config):
+        return with_tiny_vae(checkpoint, path, config, remember)
+    if any(isinstance(each, Tiny) for each in checkpoint.networks.values()):  # the model's own, which hid the scale
+        scales = {name: getattr(family.settings, name) for name in ("latent_scale", "latent_shift")}
+        networks = checkpoint.networks | {part: family.networks[part] for part in family.AUTOENCODER}
+        checkpoint = replace(checkpoint, networks=networks, settings=replace(checkpoint.settings, **scales))
+    return _with_weights(family.with_vae(checkpoint, config, stored), family.AUTOENCODER, path, remember)
+
+
+def with_ip_adapter(
+    checkpoint: Checkpoint, name: str, encoder: str | os.PathLike[str] | None, remember: Remember
+) -> Checkpoint:
+    path = Path(name).expanduser()
+    checkpoint = checkpoint.family.with_ip_adapter(checkpoint, read_index(path, remember).weights, path)
+    folder = Path(encoder).expanduser() if encoder else path.with_name("image_encoder")
+    if os.path.isfile(folder / "config.json"):
+        return replace(checkpoint, image_encoder=folder)
+    if encoder:
+        raise InputError(f"--image-encoder {folder} has no config.json. Name the folder that transformers saved.")
+    return checkpoint
 
 
 def with_encoders(checkpoint: Checkpoint, names: Sequence[str], remember: Remember) -> Checkpoint:

@@ -9,14 +9,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from engine_builder.addons.lora import lora_digest
+from engine_builder.addons.embeddings import with_embeddings
+from engine_builder.addons.lora_files import lora_digest
 from engine_builder.api import Engines
 from engine_builder.bundle.index import AGAIN, BundleIndex, read_bundle_index
 from engine_builder.cache.store import Store
 from engine_builder.checkpoints.folder import read_architecture, subfolders
 from engine_builder.core.errors import DamagedEngineError, InputError
 from engine_builder.core.events import Listener, Reporter
-from engine_builder.core.files import absolute, sha256_of
+from engine_builder.core.files import absolute, forget, sha256_of
 from engine_builder.families.family import Checkpoint, Model
 from engine_builder.networks.network import Network
 from engine_builder.plans.plan import Engine, Plan
@@ -66,7 +67,7 @@ class Bundle(Engines):
         given = super()._made_from()
         if self._index.model is None or self.spec.model != str(self._folder):
             return given
-        return replace(self._index.model, loras=self._index.model.loras + given.loras)
+        return replace(self._index.model, loras=self._index.model.loras + given.loras, embeddings=given.embeddings)
 
     def _mend(self) -> str:
         return AGAIN
@@ -77,6 +78,7 @@ def open_bundle(
     model: str | os.PathLike[str] | None = None,
     *,
     loras: Sequence[Any] = (),
+    embeddings: Sequence[Any] = (),
     device: int = 0,
     any_driver: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -111,6 +113,9 @@ def open_bundle(
     networks = checkpoint.networks | {name: plan.network for name, plan in plans.items()}
     controlnets = [folder / name for name, plan in plans.items() if plan.network.KIND]
     spec = Spec(folder, swappable=swappable, controlnets=controlnets, loras=loras, device=device, any_driver=any_driver)
+    if embeddings:
+        spec = dataclasses.replace(spec, embeddings=embeddings)
+        checkpoint = with_embeddings(checkpoint, list(map(str, spec.embeddings)), forget)
     if model:
         spec = dataclasses.replace(spec, model=model, tokenizer=folder)
     if model and (made := index.model):  # the bundle's options hold for any weights

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from engine_builder.addons.lora import lora_digest
+from engine_builder.addons.lora_files import lora_digest
 from engine_builder.addons.parts import is_difference
 from engine_builder.addons.plugin import check_plugins_reach
 from engine_builder.api import Engines
@@ -77,6 +77,10 @@ def check_bundling(spec: Spec, out: Path, weights: bool) -> None:
     """What can be refused before a build."""
     if isinstance(spec.model, InMemory):
         raise InputError("A bundle is made from files. Save the model and name that: the same plans will serve it.")
+    if spec.embeddings:
+        raise InputError("An --embedding changes no plan, so a bundle holds none. Give it when you generate instead.")
+    if spec.ip_adapter:
+        raise InputError("A bundle cannot hold an --ip-adapter. Share its plans through a --remote.")
     clear_drafts(out)
     if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists already. Name a new or empty folder.")

@@ -81,7 +81,10 @@ _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
         metavar="PATH",
         help="For FLUX or SD3: clip_l, t5xxl, ... Repeatable.",
     ),
-    click.option("--lora", "loras", multiple=True, metavar="FILE[:STRENGTH]", help="Repeatable."),
+    click.option("--lora", "loras", multiple=True, metavar="FILE[:STRENGTH[:TEXT_STRENGTH]]", help="Repeatable."),
+    click.option("--embedding", "embeddings", multiple=True, metavar="FILE", help="A textual inversion. Repeatable."),
+    click.option("--ip-adapter", metavar="FILE", help="Lets an image be part of the prompt."),
+    click.option("--image-encoder", metavar="DIR", help="The IP-Adapter's. Default: image_encoder beside it."),
     click.option("--controlnet", "controlnets", multiple=True, metavar="PATH", help="A folder or a file. Repeatable."),
     click.option(
         "--plugin", "plugins", multiple=True, metavar="FILE", help="Python that rewrites the graphs. Repeatable."

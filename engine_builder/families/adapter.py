@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import msgspec
@@ -12,6 +12,7 @@ from diffusers.configuration_utils import FrozenDict
 
 from engine_builder.core.errors import InputError
 from engine_builder.families.family import Checkpoint
+from engine_builder.networks.network import Profile
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Parts:
     checkpoint: Checkpoint
     device: torch.device
     dtype: torch.dtype
+    profiles: Mapping[str, Sequence[Profile]] = field(default_factory=dict)
+    """Of the parts that have engines."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """Torch modules that are worth keeping from one pipeline to the next."""
 
 
 LORA_WAY = "Give LoRAs to Spec(loras=...), or to swap(loras=...) on swappable engines."
@@ -31,7 +36,8 @@ _WAYS = {
     r"lora|adapter": LORA_WAY,
     r"^(save_|push_)": "Engines hold no torch weights. To keep them, use write_bundle.",
     r"offload": "Engines stay on the GPU. To free their memory, close them.",
-    r"tiling|tiled": "The VAE takes one image a call. For a larger image, build a larger max_size.",
+    r"tiled": "Call enable_tiling(), and then encode() or decode().",
+    r"textual": "To be rid of a textual inversion, load the engines again.",
 }
 _NO_EFFECT = re.compile(r"disable_\w+|\w*(slicing|attention_slice|xformers|fuse_qkv_projections)\w*")
 """These change only how torch spends memory or time, or switch off what an engine never has on."""
@@ -73,9 +79,16 @@ class Adapter(torch.nn.Module):
     def dtype(self) -> torch.dtype:
         return self._parts.dtype
 
+    def _masking(self, mask: torch.Tensor | None) -> dict[str, torch.Tensor]:
+        """An attention mask, if it hides anything."""
+        return {} if mask is None or mask.all() else {"attention_mask": mask}
+
     def _refuse(self, options: Mapping[str, Any]) -> None:
         """Anything that the engine would ignore is an error."""
         for name, value in options.items():
-            if value is not None and not (isinstance(value, dict) and not value):
+            if isinstance(value, dict) and value.keys() <= {"scale"} and name.endswith("attention_kwargs"):
+                if value.get("scale", 1) != 1:
+                    raise InputError(f"{name} has a LoRA scale, and an engine's LoRAs are merged. Use set_adapters().")
+            elif value is not None and not (isinstance(value, dict) and not value):
                 advice = "Build it with --controlnet." if "residual" in name else TORCH_WAY
                 raise InputError(f"The {self._part} engine does not take {name}. {advice}")

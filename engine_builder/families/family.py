@@ -10,7 +10,7 @@ import msgspec
 
 from engine_builder.core.errors import InputError, needing_packages
 from engine_builder.networks.network import Network, Range
-from engine_builder.weights.named import Index, Weights
+from engine_builder.weights.named import Index, Weight, Weights
 
 SCHEDULER = "scheduler/scheduler_config.json"
 ASSUMED = "_assumed"
@@ -24,6 +24,24 @@ class Lora(NamedTuple):
     def __str__(self) -> str:
         return f"{self.path}:{self.strength}"
 
+    @property
+    def text_strength(self) -> float:
+        return self.strength
+
+
+class SplitLora(NamedTuple):
+    """With another strength for the text encoders. It is a class of its own, as programs unpack a ``Lora`` in two."""
+
+    path: str
+    strength: float
+    text_strength: float
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.strength}:{self.text_strength}"
+
+
+AnyLora = Lora | SplitLora
+
 
 class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Which model this is. A bundle, a swap, the service's loaded sets and an image's metadata all carry it whole.
@@ -34,11 +52,19 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     model: str
     revision: str | None = None
     vae: str | None = None
-    loras: tuple[Lora, ...] = ()
+    loras: tuple[Any, ...] = ()
     controlnets: tuple[str, ...] = ()
     prediction_type: str | None = None
     tokenizer: str | None = None
     encoders: tuple[str, ...] = ()
+    embeddings: tuple[str, ...] = ()
+    ip_adapter: str | None = None
+    image_encoder: str | None = None
+
+    def __post_init__(self) -> None:
+        """JSON has both kinds of LoRA as lists."""
+        loras = tuple(msgspec.convert(tuple(each), Lora if len(each) < 3 else SplitLora) for each in self.loras)
+        msgspec.structs.force_setattr(self, "loras", loras)
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,6 +104,11 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     doubt: str = ""
     """Why that default may well be wrong."""
     warnings: tuple[str, ...] = ()
+    embeddings: dict[str, dict[str, Weight]] = {}
+    """Textual inversions, by token and then by part."""
+    image_projection: Weights = {}
+    image_encoder: Path | None = None
+    """The two steps of an IP-Adapter that come before the denoiser, and run in torch."""
     lacks: tuple[str, ...] = ()
     """Parts that its file leaves to other files. Until those are given, they have the published architecture."""
 
@@ -125,6 +156,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     """Default sizes in pixels."""
     settings: Settings
     vae_overflows: bool = False
+    refines: bool = False
+    """Whether it only finishes images that another model began."""
     miniature: Mapping[str, Network] = {}
     """Small networks with the same sizes of attention head, for ``selftest``."""
 
@@ -192,6 +225,9 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     def with_controlnet(self, checkpoint: Checkpoint, path: Path, config: Path | None) -> Checkpoint:
         """With one more ControlNet as its last part: the one that the config describes, or else the usual one."""
         raise NotImplementedError
+
+    def with_ip_adapter(self, checkpoint: Checkpoint, stored: Weights, where: object) -> Checkpoint:
+        raise InputError(f"--ip-adapter is not supported for {self.title}.")
 
     def lora_layers(self, networks: Mapping[str, Network]) -> dict[str, Layer]:
         """Every spelling of every layer that a LoRA can change, with underscores for dots."""

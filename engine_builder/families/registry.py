@@ -10,6 +10,7 @@ from engine_builder import families
 from engine_builder.core.errors import InputError
 from engine_builder.families.family import Family
 from engine_builder.networks.network import Network
+from engine_builder.networks.tiny_vae import TINY
 
 FAMILIES: dict[str, Family] = {
     family.alias: family
@@ -21,7 +22,8 @@ PARTS = tuple(dict.fromkeys(part for family in FAMILIES.values() for part in fam
 if TYPE_CHECKING:
     AnyNetwork = Network
 else:  # what msgspec needs to read one back
-    AnyNetwork = functools.reduce(operator.or_, {kind for each in FAMILIES.values() for kind in each.PARTS.values()})
+    _KINDS = {kind for each in FAMILIES.values() for kind in each.PARTS.values()} | set(TINY.values())
+    AnyNetwork = functools.reduce(operator.or_, _KINDS)
 
 
 def unsupported(subject: str) -> InputError:

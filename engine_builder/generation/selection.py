@@ -146,7 +146,7 @@ class Selection:
 
 
 def _open_bundle(options: dict[str, Any], weights_from: str | None, cache_dir: str | None) -> Engines:
-    allowed = {name: options[name] for name in options.keys() & {"loras", "device", "any_driver"}}
+    allowed = {name: options[name] for name in options.keys() & {"loras", "embeddings", "device", "any_driver"}}
     if fixed := sorted(options.keys() - allowed.keys() - {"model"}):
         raise InputError(
             f"{options['model']} is a bundle, so {', '.join(fixed)} cannot be changed. Make another: trt-build bundle"

@@ -20,6 +20,7 @@ class Clip(Network, frozen=True, tag="clip"):
     AXES = ("batch",)
     LIBRARY = "transformers"
     BLOCKS = ("CLIPEncoderLayer",)
+    WORDS = "text_model.embeddings.token_embedding.weight"
 
     hidden_size: Count = 512
     intermediate_size: Count = 2048
@@ -103,7 +104,7 @@ class Clip(Network, frozen=True, tag="clip"):
         # The layers are called directly, so that causality is a flag on the attention and not a mask tensor.
         states = [model.embeddings.token_embedding(ids) + model.embeddings.position_embedding.weight]
         for layer in model.encoder.layers:
-            states.append(_causal(layer, states[-1]))
+            states.append(_causal(layer, states[-1], inputs.get("attention_mask")))
         stacked = torch.stack(states, dim=1)
         normed = model.final_layer_norm(stacked)
         last = normed[:, -1]
@@ -121,8 +122,12 @@ class Clip(Network, frozen=True, tag="clip"):
         return noise.sigmoid() * min(500, self.vocab_size - 1)
 
 
-def _causal(layer: Any, state: Any) -> Any:
-    if "causal_attention_mask" not in inspect.signature(layer.forward).parameters:
+def _causal(layer: Any, state: Any, seen: Any) -> Any:
+    """``seen`` is an attention mask, which only the torch module is ever given."""
+    is_old = "causal_attention_mask" in inspect.signature(layer.forward).parameters
+    if seen is None and not is_old:
         return layer(state, None, is_causal=True)
-    mask = state.new_full((CHUNK, CHUNK), -math.inf).triu(1)  # transformers 4 takes only a mask
-    return layer(state, None, mask.expand(len(state), 1, -1, -1))[0]
+    mask = state.new_full((CHUNK, CHUNK), -math.inf).triu(1).expand(len(state), 1, -1, -1)
+    if seen is not None:
+        mask = mask.masked_fill(seen[:, None, None] == 0, -math.inf)
+    return layer(state, None, mask)[0] if is_old else layer(state, mask)  # transformers 4 takes only a mask

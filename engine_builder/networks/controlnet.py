@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import msgspec
 
+from engine_builder.core.errors import InputError
 from engine_builder.networks.network import Count, Shapes, Tensor, conv
 from engine_builder.networks.unet import Denoiser
 
 _FIXED = {"_class_name": "ControlNetModel", "conditioning_channels": 3, "controlnet_conditioning_channel_order": "rgb"}
+_FIXED["mid_block_type"] = "UNetMidBlock2DCrossAttn"
 
 
 class ControlNet(Denoiser, frozen=True, tag="controlnet"):
@@ -23,6 +25,8 @@ class ControlNet(Denoiser, frozen=True, tag="controlnet"):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
+        if config.get("mid_block_type", _FIXED["mid_block_type"]) is None:
+            raise InputError("it is a reduced ControlNet with no middle block")
         return cls._from_levels(config, _FIXED)
 
     @classmethod

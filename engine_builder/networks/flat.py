@@ -1,5 +1,7 @@
 """Any network as a torch module that takes and returns its tensors in order: what is exported, and compared with."""
 
+from typing import Any
+
 import torch
 
 from engine_builder.networks.network import Network
@@ -23,5 +25,6 @@ class Flat(torch.nn.Module):
         with torch.device("meta"):
             self.inner = network.module().eval()
 
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.network.forward(self.inner, dict(zip(self.names, inputs, strict=True)))
+    def forward(self, *inputs: torch.Tensor, extras: Any = None) -> tuple[torch.Tensor, ...]:
+        """``extras`` are inputs that no plan has."""
+        return self.network.forward(self.inner, dict(zip(self.names, inputs, strict=True)) | (extras or {}))

@@ -97,7 +97,11 @@ class T5(Language, frozen=True, tag="t5"):
         return module
 
     def forward(self, module: Any, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
-        return (module.encoder(inputs_embeds=module.shared(inputs["input_ids"]))[0],)
+        return (
+            module.encoder(
+                inputs_embeds=module.shared(inputs["input_ids"]), attention_mask=inputs.get("attention_mask")
+            )[0],
+        )
 
 
 def _bucket(distance: int) -> int:

@@ -170,6 +170,8 @@ class Network(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     """Guidance needs two. Zero for a network that takes one image a call."""
     SHARED_INPUTS: ClassVar[tuple[str, ...]] = ()
     """Inputs for which one number may stand for all rows."""
+    WORDS: ClassVar[str] = ""
+    """The weight that has a row for each token, if it takes textual inversions."""
     GATED: ClassVar[bool] = False
     """Whether it has layers that multiply one half of their result by the other."""
     BLOCKS: ClassVar[tuple[str, ...]] = ()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
 from engine_builder.networks.network import (
@@ -21,6 +22,8 @@ from engine_builder.networks.network import (
 )
 
 _Block = Literal["CrossAttnDownBlock2D", "DownBlock2D"]
+_MIDDLE = "UNetMidBlock2DCrossAttn"
+_DEPTH_KEYS = {"down": "transformer_layers_per_block", "up": "reverse_transformer_layers_per_block"}
 _FIXED = {
     "act_fn": "silu",
     "attention_type": "default",
@@ -34,7 +37,6 @@ _FIXED = {
     "flip_sin_to_cos": True,
     "freq_shift": 0,
     "mid_block_scale_factor": 1,
-    "mid_block_type": "UNetMidBlock2DCrossAttn",
     "num_attention_heads": None,
     "only_cross_attention": False,
     "out_channels": 4,
@@ -47,7 +49,6 @@ _FIXED = {
     "timestep_post_act": None,
 }
 _VARIANTS = {
-    "reverse_transformer_layers_per_block": "a distilled model, such as SSD-1B",
     "time_cond_proj_dim": "a latent consistency model (LCM)",
     "class_embed_type": "an unCLIP or other class-conditioned model",
     "num_class_embeds": "an upscaler",
@@ -89,8 +90,6 @@ class Denoiser(Network, frozen=True):
         for name, default in (("attention_head_dim", 8), ("transformer_layers_per_block", 1)):
             value = config.get(name, default)
             per_level[name] = [value] * levels if isinstance(value, int) else value
-        if "mid_block_type" in config and config["mid_block_type"] is None:
-            raise InputError("it is a distilled model with no middle block")
         for mark, variant in _VARIANTS.items():
             if config.get(mark):
                 raise InputError(f"it is {variant}, and {mark} = {config[mark]!r} is not supported")
@@ -109,10 +108,22 @@ class Denoiser(Network, frozen=True):
 
     @property
     def pooled_width(self) -> int:
-        """Width of SDXL's pooled prompt: what is left beside the six embedded size and crop numbers."""
+        """Width of SDXL's pooled prompt: what is left beside the embedded size and crop numbers."""
         if not (self.projection_class_embeddings_input_dim and self.addition_time_embed_dim):
             return 0
-        return self.projection_class_embeddings_input_dim - 6 * self.addition_time_embed_dim
+        return self.projection_class_embeddings_input_dim - self.time_ids * self.addition_time_embed_dim
+
+    @property
+    def time_ids(self) -> int:
+        return 6
+
+    @property
+    def middle_layers(self) -> int:
+        """Residual layers of the middle block. It attends only between two."""
+        return 2
+
+    def depth(self, name: str, level: int) -> int:
+        return self.transformer_layers_per_block[level]
 
     @property
     def time_width(self) -> int:
@@ -164,7 +175,7 @@ class Denoiser(Network, frozen=True):
         return (
             *inputs,
             Tensor("text_embeds", precision, ("batch", self.pooled_width)),
-            Tensor("time_ids", "fp32", ("batch", 6)),
+            Tensor("time_ids", "fp32", ("batch", self.time_ids)),
         )
 
     def _arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -185,7 +196,7 @@ class Denoiser(Network, frozen=True):
         shapes = norm(f"{name}.norm", width)
         for end in (f"{name}.proj_in", f"{name}.proj_out"):
             shapes |= linear(end, width, width) if self.use_linear_projection else conv(end, width, width, 1)
-        for index in range(self.transformer_layers_per_block[level]):
+        for index in range(self.depth(name, level)):
             block = f"{name}.transformer_blocks.{index}"
             shapes |= norm(f"{block}.norm1", width) | norm(f"{block}.norm2", width) | norm(f"{block}.norm3", width)
             shapes |= attention(f"{block}.attn1", width, width, bias=False)
@@ -210,9 +221,9 @@ class Denoiser(Network, frozen=True):
                     shapes |= self._transformer(f"down_blocks.{level}.attentions.{index}", level)
             if level < last:
                 shapes |= conv(f"down_blocks.{level}.downsamplers.0.conv", width, width)
-        for index in range(2):
+        for index in range(self.middle_layers):
             shapes |= resnet(f"mid_block.resnets.{index}", previous, previous, time)
-        return shapes | self._transformer("mid_block.attentions.0", last)
+        return shapes | (self._transformer("mid_block.attentions.0", last) if self.middle_layers == 2 else {})
 
 
 class UNet(Denoiser, frozen=True, tag="unet"):
@@ -222,15 +233,46 @@ class UNet(Denoiser, frozen=True, tag="unet"):
     """Whether it takes a ControlNet's outputs."""
     embedded_conditions: bool = False
     """Whether SDXL's pooled prompt and sizes come embedded and joined, as ``conditions``. ComfyUI has them so."""
+    aesthetic: bool = False
+    """Whether it takes an aesthetic score in place of a target size, as SDXL's refiner does."""
+    middle: Literal["UNetMidBlock2DCrossAttn", "UNetMidBlock2D", "none"] = "UNetMidBlock2DCrossAttn"
+    depths: tuple[tuple[str, Depth], ...] = ()
+    """By name, the transformers of a distilled model that are not as deep as the first of their level."""
+    image_tokens: int = 0
+    """How many an IP-Adapter makes of an image."""
+
+    SHARED_INPUTS = ("timestep", "image_scale")
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
-        unet = cls._from_levels(config, {"_class_name": "UNet2DConditionModel"})
+        levels = len(config.get("block_out_channels") or cls().block_out_channels)
+        distilled = {"middle": config.get("mid_block_type", _MIDDLE) or "none", **_depths(config, levels)}
+        unet = cls._from_levels({**config, **distilled}, {"_class_name": "UNet2DConditionModel"})
+        unet = replace(unet, depths=tuple(each for each in unet.depths if each[0] in unet._transformers()))
         if list(config.get("up_block_types") or unet.up_block_types) != unet.up_block_types:
             raise InputError("up_block_types that do not mirror down_block_types are not supported")
         if unet.embedded_conditions and not unet.addition_embed_type:
             raise InputError("embedded_conditions is for a UNet that takes added conditions")
         return unet
+
+    @property
+    def time_ids(self) -> int:
+        return 5 if self.aesthetic else 6
+
+    @property
+    def middle_layers(self) -> int:
+        return {_MIDDLE: 2, "none": 0}.get(self.middle, 1)
+
+    def depth(self, name: str, level: int) -> int:
+        return dict(self.depths).get(name, self.transformer_layers_per_block[level])
+
+    def _transformers(self) -> list[str]:
+        return [name.removesuffix(".proj_in.weight") for name in self.weights() if name.endswith(".proj_in.weight")]
+
+    def cross_attentions(self) -> list[str]:
+        """In the order in which an IP-Adapter numbers them."""
+        layers = [name.removesuffix(".to_k.weight") for name in self.weights() if name.endswith("attn2.to_k.weight")]
+        return sorted(layers, key=lambda name: name.startswith("mid"))
 
     @property
     def up_block_types(self) -> list[str]:
@@ -250,6 +292,8 @@ class UNet(Denoiser, frozen=True, tag="unet"):
                     shapes |= self._transformer(f"up_blocks.{block}.attentions.{index}", level)
             if level:
                 shapes |= conv(f"up_blocks.{block}.upsamplers.0.conv", width, width)
+        for name in [name for name in shapes if self.image_tokens and name.endswith("attn2.to_k.weight")]:
+            shapes |= {name.replace("to_k", f"processor.to_{kind}_ip"): shapes[name] for kind in "kv"}
         return shapes | norm("conv_norm_out", previous) | conv("conv_out", previous, 4)
 
     def inputs(self, precision: str) -> tuple[Tensor, ...]:
@@ -257,6 +301,9 @@ class UNet(Denoiser, frozen=True, tag="unet"):
         if self.embedded_conditions:
             width = self.projection_class_embeddings_input_dim or 0
             conditions = (*conditions[:3], Tensor("conditions", precision, ("batch", width)))
+        if self.image_tokens:
+            tokens = Tensor("image_tokens", precision, ("batch", self.image_tokens, self.cross_attention_dim))
+            conditions = (*conditions, tokens, Tensor("image_scale", "fp32", ("batch",)))
         return conditions + (self.residual_tensors(precision) if self.residuals else ())
 
     def outputs(self, precision: str) -> tuple[Tensor, ...]:
@@ -264,7 +311,7 @@ class UNet(Denoiser, frozen=True, tag="unet"):
 
     def quantized(self) -> list[str]:
         """Convolutions, embeddings and the ways into and out of each transformer stay in 16 bits."""
-        return [name for name in self._matrices() if ".transformer_blocks." in name]
+        return [name for name in self._matrices() if ".transformer_blocks." in name and "_ip." not in name]
 
     def module(self) -> Any:
         from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
@@ -273,16 +320,56 @@ class UNet(Denoiser, frozen=True, tag="unet"):
             def get_aug_embed(self, added_cond_kwargs: Mapping[str, Any], **_: Any) -> Any:
                 return self.add_embedding(added_cond_kwargs["conditions"])
 
-        return (Embedded if self.embedded_conditions else UNet2DConditionModel)(**self.config())
+        module = (Embedded if self.embedded_conditions else UNet2DConditionModel)(**self.config())
+        for name in self.cross_attentions() if self.image_tokens else ():
+            from engine_builder.networks.image_attention import ImageAttention
+
+            layer = module.get_submodule(name)
+            layer.set_processor(ImageAttention(self.cross_attention_dim, layer.inner_dim, self.image_tokens))
+        return module
 
     def config(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in Denoiser.__struct_fields__}
+        if self.middle != _MIDDLE:
+            settings["mid_block_type"] = None if self.middle == "none" else self.middle
+        levels = range(len(self.block_out_channels))
+        for way, key in _DEPTH_KEYS.items() if self.depths else ():
+            layers = range(self.layers_per_block + (way == "up"))
+            settings[key] = [
+                [self.depth(f"{way}_blocks.{block}.attentions.{index}", level) for index in layers]
+                for block, level in enumerate(levels[::-1] if way == "up" else levels)
+            ]
         return settings | {"up_block_types": tuple(self.up_block_types)}
 
     def forward(self, module: Any, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         arguments = self._arguments(inputs)
+        if self.image_tokens:
+            import torch
+
+            image = inputs["image_tokens"]
+            scaled = image * inputs["image_scale"].to(image.dtype)[:, None, None]
+            arguments["encoder_hidden_states"] = torch.cat([inputs["encoder_hidden_states"], image, scaled], dim=1)
         if self.residuals:
             down = [inputs[f"down_residual_{index}"] for index in range(len(self.skips()))]
             arguments["down_block_additional_residuals"] = down
             arguments["mid_block_additional_residual"] = inputs["mid_residual"]
         return tuple(module(**arguments))
+
+
+def _depths(config: Mapping[str, Any], levels: int) -> dict[str, Any]:
+    """A config may give a depth for each level, or a list with one for each of its transformers."""
+    down, up = (config.get(key) or 1 for key in _DEPTH_KEYS.values())
+    down = down if isinstance(down, list | tuple) else [down] * levels
+    firsts = [each[0] if isinstance(each, list | tuple) and each else each for each in down]
+    ways = {"down": zip(down, firsts, strict=True)}
+    if isinstance(up, list | tuple):
+        ways["up"] = zip(up, firsts[::-1], strict=False)
+    count = config.get("layers_per_block", 2) + 1
+    depths = [
+        (f"{way}_blocks.{block}.attentions.{index}", depth)
+        for way, blocks in ways.items()
+        for block, (given, first) in enumerate(blocks)
+        for index, depth in enumerate(given if isinstance(given, list | tuple) else [given] * min(count, 65))
+        if depth != first
+    ]
+    return {"transformer_layers_per_block": firsts, "depths": depths}

@@ -1,5 +1,6 @@
 """Engines in someone else's pipeline."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
@@ -9,8 +10,10 @@ from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.families.adapter import Adapter, Parts
 from engine_builder.families.family import Checkpoint, Settings
+from engine_builder.networks.tiny_vae import Tiny
 from engine_builder.pipelines.schedulers import refit
-from engine_builder.pipelines.stock import guard_methods
+from engine_builder.pipelines.stock import guard_methods, link_tokenizers
+from engine_builder.pipelines.tokenizers import with_embeddings
 from engine_builder.weights.arrays import Reader
 from engine_builder.weights.named import Weights
 
@@ -29,12 +32,28 @@ class Attachment:
         }
         if any(isinstance(module, Adapter) for module in self._originals.values()):
             raise InputError("This pipeline already runs on engines. Detach those first.")
+        _check_whole(checkpoint, engines)
         self._placed = checkpoint.family.pipeline().stand_ins(pipe, self._originals, parts, engines)
         for difference in dict.fromkeys(_differences(pipe, checkpoint, components)):
             report.warn(f"{difference} The engines of {checkpoint.name} run as they are.")
         for name, module in self._placed.items():
+            if getattr(self._originals[name], "use_tiling", False):
+                module.use_tiling = True
+                module.tile_sample_min_size = self._originals[name].tile_sample_min_size
             setattr(pipe, name, module)
+        link_tokenizers(pipe, checkpoint)
+        if checkpoint.embeddings:
+            self._own_tokenizers(checkpoint)
+            with_embeddings(pipe.components, checkpoint)
         self._guarded = guard_methods(pipe, checkpoint, self._placed)
+
+    def _own_tokenizers(self, checkpoint: Checkpoint) -> None:
+        """Tokens are added to copies, as the pipeline's own text encoders have no rows for them."""
+        for name in checkpoint.family.TOKENIZERS.values():
+            if name not in self._placed and (tokenizer := getattr(self._pipe, name, None)) is not None:
+                self._originals[name] = tokenizer
+                self._placed[name] = vars(self._pipe)[name] = copy.deepcopy(tokenizer)
+        link_tokenizers(self._pipe, checkpoint)
 
     @property
     def attached(self) -> bool:
@@ -67,6 +86,14 @@ class Attachment:
         self.detach()
 
 
+def _check_whole(checkpoint: Checkpoint, engines: Collection[str]) -> None:
+    halves = set(checkpoint.family.AUTOENCODER)
+    if any(isinstance(each, Tiny) for each in checkpoint.networks.values()) and len(halves.intersection(engines)) == 1:
+        raise InputError("A tiny autoencoder scales its latents in its own way, so attach both halves or neither.")
+    if checkpoint.embeddings and not {part for each in checkpoint.embeddings.values() for part in each} <= set(engines):
+        raise InputError("The pipeline's own text encoders would not know the embeddings. Build those parts too.")
+
+
 def _differences(pipe: Any, checkpoint: Checkpoint, components: Mapping[str, str]) -> Iterator[str]:
     """How the pipeline's own images would differ from the engines'."""
     family = checkpoint.family.pipeline()
@@ -95,7 +122,7 @@ def _other_weights(theirs: Mapping[str, torch.Tensor], ours: Weights | None) -> 
         return "cannot be compared with the engines'"
     read = Reader("fp32")
     for name, weight in ours.items():
-        if weight.unread:
+        if weight.unread or "_ip." in name:
             continue
         try:
             expected = torch.from_numpy(read(name, weight))

@@ -3,13 +3,15 @@
 import dataclasses
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from engine_builder.addons.overlay import laid_over
-from engine_builder.core.errors import needing_packages
+from engine_builder.core.errors import InputError, needing_packages
+from engine_builder.core.events import SILENT, Flag, Listener, Reporter
+from engine_builder.families.added_tokens import add_token, added_to
 from engine_builder.pipelines.tokenizers import load_tokenizers
 from engine_builder.runtime.loader import Loader
 from engine_builder.spec import Spec, on_disk
@@ -17,6 +19,7 @@ from engine_builder.spec import Spec, on_disk
 if TYPE_CHECKING:
     from engine_builder.families.adapter import Parts
     from engine_builder.pipelines.attachment import Attachment
+    from engine_builder.pipelines.lora_methods import LoraMethods
 
 _KEEP: Any = object()
 
@@ -29,6 +32,7 @@ class Loaded(Loader):
         self._pipelines: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """Each with the scheduler that it was given."""
         self._attachments: list[Attachment] = []
+        self._loras: LoraMethods | None = None
         super().__init__(*args)
 
     def close(self) -> None:
@@ -46,21 +50,28 @@ class Loaded(Loader):
         revision: str | None = None,
         prediction_type: str | None = None,
         weights: Any = None,
+        vae: str | os.PathLike[str] | None = _KEEP,
+        embeddings: Sequence[Any] | None = _KEEP,
+        on_event: Listener | None = None,
+        cancel: Flag | None = None,
     ) -> dict[str, int]:
-        """Give swappable plans another model, LoRAs or weights, and return how many inputs changed in each part.
+        """Give swappable plans another model, LoRAs, VAE or weights, and return how many inputs changed in each part.
 
         What is left out stays, though another model brings its own revision and prediction type. ``loras=[]`` removes
-        all. A failure leaves the old weights in use or, if their files are gone, parts that refuse to run.
+        all, and ``vae=None`` goes back to the model's own. A failure or ``cancel`` leaves the old weights in use or, if
+        their files are gone, parts that refuse to run.
         """
-        changes: dict[str, Any] = {} if loras is _KEEP else {"loras": loras}
+        given = {"loras": loras, "vae": vae, "embeddings": embeddings}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not _KEEP}
         for name, value in {"model": model, "revision": revision, "prediction_type": prediction_type}.items():
             if value is not None or model is not None:
                 changes[name] = value
         with self._lock:
             spec = dataclasses.replace(self.spec, **changes)
-            return self._swap_to(spec if weights is None else laid_over(spec, self.checkpoint.family, weights))
+            spec = spec if weights is None else laid_over(spec, self.checkpoint.family, weights)
+            return self._swap_to(spec, Reporter(on_event, cancel))
 
-    def _swap_to(self, spec: Spec) -> dict[str, int]:
+    def _swap_to(self, spec: Spec, report: Reporter = SILENT) -> dict[str, int]:
         before = self.checkpoint.settings
         old, new = (on_disk(each).identity for each in (self.spec, spec))
         is_other = replace(old, loras=new.loras) != new
@@ -68,11 +79,18 @@ class Loaded(Loader):
         tokenizers = self._tokenizers
         if is_other:
             tokenizers = load_tokenizers(spec, self._reopen(spec), self._report) if self._pipelines else {}
-        changed = super()._swap_to(spec)
+            for name, tokenizer in tokenizers.items():  # what load_textual_inversion added stays
+                for token, vectors in added_to(self._tokenizers.get(name, tokenizer)).items():
+                    if token not in self.checkpoint.embeddings:
+                        add_token(tokenizer, token, vectors)
+        if old.embeddings != new.embeddings and any(each.attached for each in self._attachments):
+            raise InputError("An attached pipeline keeps its tokenizers. Use its load_textual_inversion().")
+        changed = super()._swap_to(spec, report)
         self._tokenizers = tokenizers
         settings = self.checkpoint.settings
         for pipe, given in list(self._pipelines.items()):
             from engine_builder.pipelines.schedulers import make_scheduler, refit
+            from engine_builder.pipelines.stock import link_tokenizers
 
             if pipe.scheduler is given:
                 self._pipelines[pipe] = pipe.scheduler = make_scheduler(settings)
@@ -80,6 +98,7 @@ class Loaded(Loader):
                 pipe.scheduler = refit(pipe.scheduler, settings)
             for name, tokenizer in tokenizers.items() if is_other else ():
                 setattr(pipe, name, tokenizer)
+            link_tokenizers(pipe, self.checkpoint)
             self.checkpoint.family.pipeline().follow_settings(pipe, settings)
         for attachment in self._attachments:
             if attachment.attached and settings != before:
@@ -99,6 +118,7 @@ class Loaded(Loader):
             self._as_parts(), task, self.tokenizers(), controlnet and bool(self.checkpoint.controlnets)
         )
         self._pipelines[pipe] = pipe.scheduler
+        self._serve_methods(pipe, self.checkpoint.networks)
         return pipe
 
     @needing_packages()
@@ -107,8 +127,32 @@ class Loaded(Loader):
         from engine_builder.pipelines.attachment import Attachment
 
         self._attachments = [attachment for attachment in self._attachments if attachment.attached]
-        self._attachments.append(Attachment(pipe, self._as_parts(), self.keys(), self._report))
-        return self._attachments[-1]
+        attachment = Attachment(pipe, self._as_parts(), self.keys(), self._report)
+        self._attachments.append(attachment)
+        attachment._guarded = list({*attachment._guarded, *self._serve_methods(pipe, self.keys(), attachment)})
+        return attachment
+
+    def _serve_methods(self, pipe: Any, ours: Collection[str], attachment: "Attachment | None" = None) -> list[str]:
+        """Those that can be honoured, since all the parts that they reach are ``ours``. Returns their names."""
+        from engine_builder.pipelines.inversion_method import load_textual_inversion
+        from engine_builder.pipelines.lora_methods import METHODS, LoraMethods
+
+        def load_inversion(*args: Any, tokenizer: Any = None, **options: Any) -> None:
+            if attachment:
+                attachment._own_tokenizers(self.checkpoint)
+                copies = {id(each): attachment._placed[name] for name, each in attachment._originals.items()}
+                tokenizer = copies.get(id(tokenizer), tokenizer)
+            load_textual_inversion(pipe, self.checkpoint, *args, tokenizer=tokenizer, **options)
+
+        family = self.checkpoint.family
+        methods: dict[str, Any] = {}
+        if family.TOKENIZERS.keys() & self.checkpoint.networks.keys() <= set(ours):
+            methods["load_textual_inversion"] = load_inversion
+            if self.spec.swappable and family.DENOISER in ours:
+                self._loras = self._loras or LoraMethods(family, lambda: self.spec.loras, self.swap)
+                methods |= {name: getattr(self._loras, name) for name in METHODS}
+        vars(pipe).update(methods)
+        return list(methods)
 
     def tokenizers(self) -> dict[str, Any]:
         """The model's tokenizers, under diffusers' names for them."""
@@ -119,4 +163,5 @@ class Loaded(Loader):
     def _as_parts(self) -> "Parts":
         from engine_builder.families.adapter import Parts
 
-        return Parts(self._call, self.check_finite, self.checkpoint, self.device, self.dtype)
+        profiles = {name: part.engine.profiles for name, part in self.items()}
+        return Parts(self._call, self.check_finite, self.checkpoint, self.device, self.dtype, profiles, self._kept)

@@ -1,9 +1,10 @@
 """Where a model's tokenizers are. Only generating needs them."""
 
 import contextlib
+import copy
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from engine_builder.checkpoints.hub import Repository
 from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute, as_text
+from engine_builder.families.added_tokens import add_token
 from engine_builder.families.family import Checkpoint
 from engine_builder.model import locate
 from engine_builder.spec import Spec, on_disk
@@ -59,7 +61,7 @@ def tokenizer_folders(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> d
 
 def load_tokenizers(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dict[str, Any]:
     if isinstance(held := on_disk(spec).model, InMemory) and held._tokenizers and not spec.tokenizer:
-        return dict(held._tokenizers)
+        return with_embeddings(copy.deepcopy(held._tokenizers) if spec.embeddings else held._tokenizers, checkpoint)
     load = checkpoint.family.pipeline().load_tokenizer
     tokenizers = {}
     for name, folder in tokenizer_folders(spec, checkpoint, report).items():
@@ -68,7 +70,14 @@ def load_tokenizers(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dic
                 tokenizers[name] = load(plain, **padding_for(name, spec, checkpoint))
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"Cannot read the tokenizer in {folder}: {error}") from error
-    return tokenizers
+    return with_embeddings(tokenizers, checkpoint)
+
+
+def with_embeddings(tokenizers: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    for name, by_part in checkpoint.embeddings.items():
+        for part, vectors in by_part.items():
+            add_token(tokenizers[checkpoint.family.TOKENIZERS[part]], name, vectors)
+    return dict(tokenizers)
 
 
 @contextlib.contextmanager

@@ -1,17 +1,22 @@
 """Hand a checkpoint's weights to a runner, in the layout that its plan was built for."""
 
+import contextlib
 import functools
+import math
+from collections.abc import Callable
 
 import torch
 
 from engine_builder.core.errors import InputError
 from engine_builder.plans.plan import SCALE, Plan, WeightInput, plain_inputs
 from engine_builder.runtime.runner import Runner, torch_type
-from engine_builder.weights.arrays import Reader
+from engine_builder.weights.arrays import Reader, hash_weights
 from engine_builder.weights.held import is_kept, live
 from engine_builder.weights.merge import as_tensor
-from engine_builder.weights.named import Weight, Weights, check_unchanged
+from engine_builder.weights.named import Weight, Weights, check_unchanged, sources_of
 from engine_builder.weights.narrow import narrowed
+
+_KEPT_DIGESTS = 64
 
 
 class WeightFeed:
@@ -26,10 +31,37 @@ class WeightFeed:
         """Those that come from one weight follow each other, so that it is worked out once."""
         self._quantization = plan.quantization
         self._held: dict[str, list[Weight]] = {}
+        self._digests: dict[tuple[Weight, ...], str] = {}
         self.doubled = 0
         """Bytes that the last load copied from the caller's tensors on the same GPU, which the caller still has."""
 
-    def load(self, weights: Weights) -> int:
+    def keep_if_equal(self, weights: Weights, check_cancel: Callable[[], None]) -> None:
+        """Fine-tunes often share a VAE or a text encoder. If these files have the values that are held, none is written.
+
+        Digests are kept, so a model that comes back is not read again.
+        """
+
+        def digest(given: Weights) -> str:
+            if (key := tuple(given.values())) not in self._digests:
+                self._digests[key] = hash_weights(given, self._precision, check_cancel)
+            return self._digests[key]
+
+        held = {
+            name: each for t in self._inputs for name, each in zip(t.sources, self._held.get(t.name, ()), strict=False)
+        }
+        if held.keys() != weights.keys() or self._quantization:
+            return
+        held = {name: held[name] for name in weights}
+        olds, news = ({each.source for each in given.values()} for given in (held, weights))
+        if olds.isdisjoint(news) and all(source.state for source in (*sources_of(held), *sources_of(weights))):
+            if len(self._digests) > _KEPT_DIGESTS:
+                self._digests.clear()
+            probe = min(weights, key=lambda name: math.prod(weights[name].stored.shape))
+            with contextlib.suppress(InputError):  # the old files may be gone
+                if digest({probe: held[probe]}) == digest({probe: weights[probe]}) and digest(held) == digest(weights):
+                    self._held = {t.name: [weights[name] for name in t.sources] for t in self._inputs}
+
+    def load(self, weights: Weights, on_progress: Callable[[float], None] = lambda fraction: None) -> int:
         """Returns how many inputs were written."""
         read = Reader(self._precision)
         written = self.doubled = 0
@@ -37,8 +69,10 @@ class WeightFeed:
         narrow = functools.lru_cache(1)(
             lambda name: narrowed(name, weights[name], str(self._quantization), self._runner.gpu)
         )
-        for target in self._inputs:
+        for done, target in enumerate(self._inputs):
             sources = [weights[name] for name in target.sources]
+            if written and not done % 16:
+                on_progress(done / len(self._inputs))
             if target.form and self._held.get(target.name) != sources:
                 self._held.pop(target.name, None)
                 whole = narrow(*target.sources)[target.form == SCALE]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -12,8 +13,10 @@ from engine_builder.addons.plugin import check_plugins_reach
 from engine_builder.core.errors import Error, InputError, NumericsError
 from engine_builder.core.events import SILENT, Reporter
 from engine_builder.core.units import format_bytes
+from engine_builder.families.added_tokens import VECTORS
 from engine_builder.families.family import Checkpoint
 from engine_builder.plans.plan import Engine, Plan
+from engine_builder.runtime.borrowed_rows import with_vectors
 from engine_builder.runtime.feed import WeightFeed
 from engine_builder.runtime.part import Part
 from engine_builder.runtime.reference import PartCall, outputs_of, torch_part
@@ -21,6 +24,7 @@ from engine_builder.runtime.runner import torch_type
 from engine_builder.runtime.runtimes import Runtime
 from engine_builder.spec import Spec
 from engine_builder.weights.arrays import cause_of_nan
+from engine_builder.weights.held import UNNAMED, in_memory
 
 _RELEASED = "has released its memory. Call restore() first."
 
@@ -49,6 +53,7 @@ class Loader(Mapping[str, Part]):
         self._parts: dict[str, Part] = {}
         self._feeds: dict[str, WeightFeed] = {}
         self._stand_ins: dict[str, PartCall] = {}
+        self._kept: dict[str, Any] = {}
         self._torch_results = threading.local()
         self._released = False
         self._closed = False
@@ -97,6 +102,7 @@ class Loader(Mapping[str, Part]):
         with self._lock:
             self._closed = True
             self._feeds.clear()
+            self._kept.clear()
             self._stand_ins.clear()
             for part in self._parts.values():
                 part._close()
@@ -164,19 +170,19 @@ class Loader(Mapping[str, Part]):
                     + cause_of_nan(weights, precision)
                 )
 
-    def _swap_to(self, spec: Spec) -> dict[str, int]:
+    def _swap_to(self, spec: Spec, report: Reporter = SILENT) -> dict[str, int]:
         """Become the model that the spec names. Call it with the lock held."""
         self._check_open()
         for part in self.values():
             if not part.engine.swappable:
                 raise InputError(
                     f"{part.engine.part} has its weights baked in. "
-                    "To swap the model, loras, revision or prediction_type, build with --swappable."
+                    "To swap the model, loras, vae, revision or prediction_type, build with --swappable."
                 )
         checkpoint = self._reopen(spec)
         _check_serves([part.engine for part in self.values()], checkpoint)
         try:
-            changed = dict.fromkeys(self._feeds, 0) if self._released else self._feed(checkpoint)
+            changed = dict.fromkeys(self._feeds, 0) if self._released else self._feed(checkpoint, report)
         except BaseException:
             with contextlib.suppress(Error):
                 self._feed(self.checkpoint)
@@ -186,10 +192,17 @@ class Loader(Mapping[str, Part]):
         self._stand_ins.clear()
         return changed
 
-    def _feed(self, checkpoint: Checkpoint) -> dict[str, int]:
+    def _feed(self, checkpoint: Checkpoint, report: Reporter = SILENT) -> dict[str, int]:
         """Until every part has these weights, none may run: the old ones' files may be gone, and a mix still draws."""
         self._refuse("holds parts of two models, since a swap failed and the old files had changed. Swap again.")
-        changed = {name: feed.load(checkpoint.weights[name]) for name, feed in self._feeds.items()}
+        changed = {}
+        for name, feed in self._feeds.items():
+            report("started", name, "swap")
+            if name != checkpoint.family.DENOISER:  # which is what another model changes, and is large to compare
+                feed.keep_if_equal(checkpoint.weights[name], report.check)
+            progress = functools.partial(report, "progress", name, "swap", "")
+            changed[name] = feed.load(checkpoint.weights[name], progress)
+            report("finished", name, "swap")
         self._refuse(None)
         self._warn_of_doubles()
         return changed
@@ -197,11 +210,40 @@ class Loader(Mapping[str, Part]):
     def _alone(self, part: str) -> Checkpoint:
         return self._reopen(dataclasses.replace(self.spec, parts=self.checkpoint.networks[part].KIND or part))
 
+    def _call_with(self, part: str, ids: torch.Tensor, vectors: Mapping[int, torch.Tensor]) -> Any:
+        if reason := self[part]._refusal:
+            raise Error(f"{part} {reason}")
+        weights = self.checkpoint.weights[part]
+        engine = self[part].engine
+        ids, table = with_vectors(weights[engine.network.WORDS], engine.precision, ids, vectors)
+        try:
+            self._feeds[part].load(weights | in_memory({engine.network.WORDS: table})._weights[UNNAMED])
+            return self[part](input_ids=ids)
+        finally:
+            self[part]._refuse("could not put its weights back after a textual inversion. Swap again.")
+            self._feeds[part].load(weights)
+            self[part]._refuse(None)
+
     def _call(self, part: str, tensors: Mapping[str, Any]) -> Any:
-        """A part that has no engine runs in torch, and is loaded when it is first needed."""
-        if part in self._parts:
+        """A part that has no engine runs in torch, and is loaded when it is first needed.
+
+        So does a text encoder for what its plan cannot take: a mask, or a textual inversion if its weights are baked.
+        """
+        if part in self._parts and VECTORS not in tensors and "attention_mask" not in tensors:
             return self._parts[part](**tensors)
+        tensors = dict(tensors)
+        vectors = tensors.pop(VECTORS, None)
         with self._lock:
+            self._check_open()
+            if part in self._parts and tensors.keys() == {tensor.name for tensor in self[part].engine.inputs}:
+                if not vectors:
+                    return self[part](**tensors)
+                if self[part].engine.swappable:
+                    return self._call_with(part, tensors["input_ids"], vectors)
+            if vectors:
+                words = self.checkpoint.networks[part].WORDS
+                table = self._alone(part).weights[part][words]
+                tensors["input_ids"], tensors[words] = with_vectors(table, "fp32", tensors["input_ids"], vectors)
             if part not in self._stand_ins:
                 check_plugins_reach(self.spec, self.checkpoint, [part])
                 checkpoint = self._alone(part)

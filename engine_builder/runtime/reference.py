@@ -27,7 +27,10 @@ def torch_part(
     compiled: bool = False,
     streamed: bool = False,
 ) -> PartCall:
-    """With ``streamed``, each linear layer reads its weight as it runs, so that no model is too large."""
+    """With ``streamed``, each linear layer reads its weight as it runs, so that no model is too large.
+
+    A call may also bring other values for a weight, by its name, and inputs that only the torch module has.
+    """
     module = Flat(network)
     read = Reader(precision)
 
@@ -49,9 +52,13 @@ def torch_part(
 
     @torch.no_grad()
     def call(**tensors: Any) -> Any:
-        results = forward(
-            *(torch.as_tensor(tensors[tensor.name]).to(device, torch_type(tensor.dtype)) for tensor in inputs)
-        )
+        given = tuple(torch.as_tensor(tensors.pop(each.name)).to(device, torch_type(each.dtype)) for each in inputs)
+        if tensors:
+            tensors = {name: value.to(device) for name, value in tensors.items()}
+            others = {f"inner.{name}": tensors.pop(name).to(torch_type(precision)) for name in weights.keys() & tensors}
+            results = torch.func.functional_call(module, others, given, {"extras": tensors})
+        else:
+            results = forward(*given)
         return results[0] if len(names) == 1 else dict(zip(names, results, strict=True))
 
     return call

@@ -37,6 +37,9 @@ class SpecBody(BaseModel):
     vae: str | None = None
     loras: list[str | list[str | float]] = Field([], description='Each is "name", "name:0.8" or ["name", 0.8].')
     encoders: list[str] = []
+    embeddings: list[str] = []
+    ip_adapter: str | None = None
+    image_encoder: str | None = None
     controlnets: list[str] = []
     prediction_type: str | None = None
     tokenizer: str | None = None

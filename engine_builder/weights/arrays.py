@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from engine_builder.core.errors import InputError
 from engine_builder.networks.network import DTYPE_NAMES, ITEM_BYTES
-from engine_builder.weights.named import Delta, Source, Weight, Weights, check_unchanged, sources_of
+from engine_builder.weights.named import Delta, Edit, Source, Weight, Weights, check_unchanged, sources_of
 
 Array = NDArray[Any]
 _INTEGERS = {"I64": "int64", "I32": "int32"}
@@ -44,11 +44,35 @@ class Reader:
 
     def __call__(self, name: str, weight: Weight) -> Array:
         array = self.stored(name, weight, self._precision, writable=bool(weight.deltas))
-        if weight.deltas:
+        plain = [delta for delta in weight.deltas if isinstance(delta, Delta)]
+        if len(plain) < len(weight.deltas):
+            self._edit(name, weight, array)
+        elif plain:
             from engine_builder.weights.merge import merge
 
-            merge(array, self._precision, [self.factors(name, delta) for delta in weight.deltas])
+            merge(array, self._precision, [self.factors(name, delta) for delta in plain])
         return array
+
+    def _edit(self, name: str, weight: Weight, out: Array) -> None:
+        """One change after another in fp32, rounded once."""
+        import torch
+
+        from engine_builder.weights.edited import edited
+        from engine_builder.weights.merge import as_tensor, merge
+
+        def wide(each: Weight) -> torch.Tensor:
+            return torch.tensor(Reader("fp32", self._mapped)(name, each))
+
+        value = torch.tensor(self.stored(name, weight, "fp32"))
+        for delta in weight.deltas:
+            if isinstance(delta, Delta):
+                merge(value.numpy(), "fp32", [self.factors(name, delta)])
+                continue
+            try:
+                value = edited(value, delta, list(map(wide, delta.given)), list(map(wide, delta.others)))
+            except (RuntimeError, LookupError, ValueError) as error:
+                raise InputError(f"{delta.given[0].source}: its tensors for {name} do not fit: {error}") from error
+        as_tensor(out, self._precision).copy_(value)
 
     def factors(self, name: str, delta: Delta) -> tuple[Array, Array]:
         """The up matrix, scaled, and the down matrix."""
@@ -123,10 +147,18 @@ def hash_weights(weights: Weights, precision: str, check_cancel: Callable[[], No
     def digest(array: Array) -> str:
         return hashlib.sha256(array.view(np.uint8).data).hexdigest()
 
+    def of_change(name: str, change: Delta | Edit) -> str:
+        if isinstance(change, Delta):
+            return " ".join(map(digest, reader.factors(name, change)))
+        given = [reader.stored(name, each, "fp32") for each in change.given]
+        return " ".join([change.scale, *(f"{each.shape}{digest(each.reshape(-1))}" for each in given)])
+
     def line(name: str) -> str:
         check_cancel()
         array = reader.stored(name, weights[name], precision)
-        deltas = sorted(" ".join(map(digest, reader.factors(name, delta))) for delta in weights[name].deltas)
+        deltas = [of_change(name, delta) for delta in weights[name].deltas]
+        if all(isinstance(delta, Delta) for delta in weights[name].deltas):  # then their order does not matter
+            deltas.sort()
         return " ".join([name, str(list(array.shape)), digest(array), *deltas]) + "\n"
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:

@@ -90,7 +90,7 @@ class Weight(msgspec.Struct, frozen=True):
 
     source: Source
     stored: Stored
-    deltas: "tuple[Delta, ...]" = ()
+    deltas: "tuple[Delta | Edit, ...]" = ()
     scale: "Weight | None" = None
     base: "Weight | None" = None
     unread: bool = False
@@ -107,7 +107,7 @@ class Weight(msgspec.Struct, frozen=True):
 
     def tensors(self) -> "list[Weight]":
         """Every stored tensor that its value depends on."""
-        factors = [factor for delta in self.deltas for factor in (delta.down, delta.up, delta.alpha)]
+        factors = [factor for delta in self.deltas for factor in delta.factors]
         return [self, *(tensor for other in (*factors, self.scale, self.base) if other for tensor in other.tensors())]
 
 
@@ -118,6 +118,37 @@ class Delta(msgspec.Struct, frozen=True):
     up: Weight
     alpha: Weight | None
     scale: float
+
+    @property
+    def factors(self) -> tuple[Weight | None, ...]:
+        return self.down, self.up, self.alpha
+
+
+class Edit(msgspec.Struct, frozen=True, kw_only=True):
+    """A change of any other kind, to a layer of which this weight may be only some rows. Their order matters."""
+
+    roles: tuple[str, ...]
+    given: tuple[Weight, ...]
+    """A tensor for each role."""
+    strength: float
+    ratio: float | None = None
+    """alpha over rank, where a config gives it."""
+    around: tuple[int, int] = (0, 0)
+    """The layer's rows before this weight, and after it."""
+    others: tuple[Weight, ...] = ()
+    """Those rows, if the change depends on them."""
+    channels: int | None = None
+    """The inputs that it is for, where the layer has more."""
+    rolled: bool = False
+
+    @property
+    def factors(self) -> tuple[Weight | None, ...]:
+        return *self.given, *self.others
+
+    @property
+    def scale(self) -> str:
+        """All that decides it, beside its tensors."""
+        return repr((self.roles, self.strength, self.ratio, self.around, self.channels, self.rolled))
 
 
 Weights = dict[str, Weight]
@@ -199,7 +230,7 @@ def read_index(path: Path, remember: Remember) -> Index:
         raise InputError(f"{path} is not a weights file: it is {_what_is(start)}.")
     from engine_builder.weights.pickles import index_pickle
 
-    views = remember("index", [file.state], dict[str, Any], lambda: index_pickle(path))
+    views = remember("tensors", [file.state], dict[str, Any], lambda: index_pickle(path))
     return Index(with_scales({name: Weight(file, msgspec.convert(view, Stored)) for name, view in views.items()}), {})
 
 

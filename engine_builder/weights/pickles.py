@@ -50,6 +50,13 @@ class _Ignored:
         pass
 
 
+class _Parameters(dict[str, Any]):
+    """For the ``ParameterDict`` of the first textual inversions."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state["_parameters"])
+
+
 class _CodeError(Exception):
     pass
 
@@ -77,6 +84,8 @@ class _Unpickler(pickle.Unpickler):
             return _Ignored
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
+        if (module, name) == ("torch.nn.modules.container", "ParameterDict"):
+            return _Parameters
         if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             return lambda *args: _view(*args[:7])
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
@@ -114,6 +123,12 @@ def index_pickle(path: Path) -> dict[str, Any]:
     contents = contents.get("state_dict", contents) if isinstance(contents, dict) else None
     if not isinstance(contents, dict):
         raise InputError(f"{path} holds no weights by name.")
+    # Textual inversions and IP-Adapters keep theirs one level down.
+    inner = {name: each for name, each in contents.items() if isinstance(each, dict)}
+    return _views(contents) or {f"{a}.{b}": view for a, each in inner.items() for b, view in _views(each).items()}
+
+
+def _views(contents: dict[Any, Any]) -> dict[str, Any]:
     return {name: tuple(view) for name, view in contents.items() if isinstance(name, str) and isinstance(view, _View)}
 
 

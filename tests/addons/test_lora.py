@@ -26,6 +26,8 @@ def lora(tmp_path):
         (r"C:\m\a.safetensors", (r"C:\m\a.safetensors", 1)),
         ("a:b.pt:-.5", ("a:b.pt", -0.5)),
         (("a", 2), ("a", 2)),
+        ("film.safetensors:0.8:0.5", ("film.safetensors", 0.8, 0.5)),
+        (("a", 1, 1), ("a", 1)),
     ],
 )
 def test_names_are_read_as_typed(typed, expected):
@@ -43,6 +45,7 @@ def test_keys_follow_content_and_strength_in_the_parts_touched(model, lora, tmp_
     assert [part for part, key in keys(model, loras=[unet_only]).items() if key != base[part]] == ["unet"]
     assert keys(model, loras=[lora, unet_only]) == keys(model, loras=[unet_only, lora])
     assert keys(model, loras=[(lora, 0)]) == base
+    assert keys(model, loras=[f"{lora}:1:0"]) == keys(model, loras=[lora]) | {"text_encoder": base["text_encoder"]}
     assert keys(model, loras=[lora], swappable=True) == keys(model, swappable=True)
     full, half = keys(model, loras=[lora]), keys(model, loras=[(lora, 0.5)])
     assert full["unet"] != half["unet"] != base["unet"] and full["text_encoder"] != base["text_encoder"]
@@ -73,6 +76,11 @@ def test_every_format_gives_the_same_weights(model, tmp_path):
             f"unet_{denoiser_name(f'{name}.weight', network)[:-7]}" if part == "unet" else f"te_{name}"
         ).replace(".", "_")
 
+    def generic(part, name):
+        if part == "unet":
+            return f"diffusion_model.{denoiser_name(f'{name}.weight', network)[:-7]}"
+        return f"text_encoders.clip_l.transformer.{name}"
+
     def processor(part, name):
         return (
             dotted(part, name.replace(".to_out.0", ".to_out").replace(".to_", ".processor.to_"))
@@ -86,6 +94,7 @@ def test_every_format_gives_the_same_weights(model, tmp_path):
         (dotted, (".lora_linear_layer.down", ".lora_linear_layer.up")),
         (processor, ("_lora.down", "_lora.up")),
         (original, (".lora_down", ".lora_up")),
+        (generic, (".lora_A", ".lora_B")),
     ]:
         assert keys(model, loras=[write(name_for, roles)]) == expected, roles
     metadata = {
@@ -142,13 +151,10 @@ def test_keys_that_match_no_layer_are_reported(model, lora):
         keys(model, loras=[lora])
 
 
-@pytest.mark.parametrize(("key", "kind"), [("hada_w1_a", "LoHa"), ("lokr_w1", "LoKr"), ("dora_scale", "DoRA")])
-def test_other_kinds_of_adapter_are_refused_by_name(model, lora, key, kind):
-    save_file(
-        {name: value.clone() for name, value in load_file(lora).items()} | {f"lora_unet_conv_in.{key}": torch.ones(1)},
-        lora,
-    )
-    with pytest.raises(eb.InputError, match=f"is a {kind} adapter"):
+def test_an_incomplete_entry_is_named(model, lora):
+    stray = {"lora_unet_conv_in.hada_w1_a": torch.ones(32, 4)}
+    save_file({name: value.clone() for name, value in load_file(lora).items()} | stray, lora)
+    with pytest.raises(eb.InputError, match="lora_unet_conv_in lacks its hada_w1_b matrix"):
         keys(model, loras=[lora])
 
 

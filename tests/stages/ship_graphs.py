@@ -28,6 +28,9 @@ def stock():
         found += [(network, "fp16") for network in family.networks.values() if not network.SKETCHED]
         if not (unet := family.networks.get("unet")):
             continue
+        if family.refines:
+            found.append((replace(unet, embedded_conditions=True), "fp16"))
+            continue
         choices = itertools.product((4, 9), (False, True), {False, bool(unet.addition_embed_type)})
         relatives = [replace(unet, in_channels=c, residuals=r, embedded_conditions=e) for c, r, e in choices]
         relatives.append(ControlNet.like(unet))

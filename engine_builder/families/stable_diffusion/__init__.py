@@ -82,4 +82,28 @@ SDXL = StableDiffusion(
     settings=published_settings("EulerDiscreteScheduler", 0.13025, timestep_spacing="leading"),
     vae_overflows=True,
 )
-MEMBERS = (SD1, SD2, SDXL)
+REFINER = StableDiffusion(
+    alias="sdxl-refiner",
+    title="the SDXL refiner",
+    repository="stabilityai/stable-diffusion-xl-refiner-1.0",
+    networks={
+        "text_encoder_2": SDXL.networks["text_encoder_2"],
+        "unet": UNet(
+            block_out_channels=(384, 768, 1536, 1536),
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
+            attention_head_dim=(6, 12, 24, 24),
+            transformer_layers_per_block=(4, 4, 4, 4),
+            use_linear_projection=True,
+            addition_embed_type="text_time",
+            addition_time_embed_dim=256,
+            projection_class_embeddings_input_dim=2560,
+            aesthetic=True,
+        ),
+        **_VAE,
+    },
+    sides=SDXL.sides,
+    settings=replace(SDXL.settings, zero_empty_prompt=False),
+    vae_overflows=True,
+    refines=True,
+)
+MEMBERS = (SD1, SD2, SDXL, REFINER)

@@ -18,10 +18,12 @@ from engine_builder.families.family import ASSUMED, SCHEDULER, Checkpoint, Famil
 from engine_builder.families.signs import is_transformer, kind_of
 from engine_builder.families.stable_diffusion import inference, variants
 from engine_builder.families.stable_diffusion.folder_configs import configs_of
+from engine_builder.families.stable_diffusion.ip_adapter import with_ip_adapter
 from engine_builder.families.stable_diffusion.key_names import from_original_names, layer_table
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.controlnet import ControlNet
 from engine_builder.networks.network import LARGEST, Network
+from engine_builder.networks.tiny_vae import any_vae
 from engine_builder.networks.unet import UNet
 from engine_builder.networks.vae import VaeDecoder, VaeEncoder
 from engine_builder.weights.named import Index, Weights, left_over, select, under
@@ -30,8 +32,8 @@ PARSERS: dict[str, Callable[[Mapping[str, Any]], Network]] = {
     "text_encoder": functools.partial(Clip.from_config, projection=False),
     "text_encoder_2": functools.partial(Clip.from_config, projection=True),
     "unet": UNet.from_config,
-    "vae_decoder": VaeDecoder.from_config,
-    "vae_encoder": VaeEncoder.from_config,
+    "vae_decoder": functools.partial(any_vae, VaeDecoder),
+    "vae_encoder": functools.partial(any_vae, VaeEncoder),
 }
 _OLD_VAE_NAMES = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
 _PREFIXES = {
@@ -89,6 +91,7 @@ class StableDiffusion(Family, frozen=True):
             part: read_config(folder / (network.COMPONENT or part) / "config.json", PARSERS[part])
             for part, network in self.networks.items()
         }
+        networks["unet"] = replace(unet_of(networks), aesthetic=self.refines)
         if not self._is_ours(networks, name):
             return None
         scheduler = read_json(folder / SCHEDULER) if os.path.isfile(folder / SCHEDULER) else {}
@@ -99,7 +102,8 @@ class StableDiffusion(Family, frozen=True):
         if "unet" not in networks:
             return networks.keys() <= self.networks.keys()
         ours, unet = map(unet_of, (self.networks, networks))
-        if any(getattr(ours, mark) != getattr(unet, mark) for mark in ("use_linear_projection", "addition_embed_type")):
+        marks = ("use_linear_projection", "addition_embed_type", "aesthetic")
+        if any(getattr(ours, mark) != getattr(unet, mark) for mark in marks):
             return False
         width = sum(network.hidden_size for network in networks.values() if isinstance(network, Clip))
         if unet.cross_attention_dim != width and self.TOKENIZERS.keys() & self.networks.keys() <= networks.keys():
@@ -122,7 +126,7 @@ class StableDiffusion(Family, frozen=True):
         stated = {
             "scheduler": scheduler or self.settings.scheduler,
             "latent_scale": vae.get("scaling_factor", self.settings.latent_scale),
-            "zero_empty_prompt": index.get("force_zeros_for_empty_prompt", True),
+            "zero_empty_prompt": index.get("force_zeros_for_empty_prompt", self.settings.zero_empty_prompt),
         }
         if vae.get("latents_mean") and vae.get("latents_std"):
             stated |= {name: vae[name] for name in ("latents_mean", "latents_std")}
@@ -162,6 +166,8 @@ class StableDiffusion(Family, frozen=True):
                     if found.get("latent_channels", 4) != 4:
                         return None
                     given = configs.get(component, {})
+                    if part == "unet" and configs.get("", {}).get("requires_aesthetics_score"):
+                        found["aesthetic"] = True
                     networks[part] = inference.network_of(PARSERS[part], found, given, component)
                     warnings += inference.assumptions(component, found, given)
             if not component.startswith("controlnet") and not networks.keys() & set(self.parts_in(component)):
@@ -190,7 +196,9 @@ class StableDiffusion(Family, frozen=True):
         conditioned = any(key.startswith("label_emb") for key in stored)
         if ((unet.cross_attention_dim,), bool(unet.addition_embed_type)) != (context.stored.shape[1:], conditioned):
             return None
-        checkpoint = replace(self.published(name), networks={**self.networks, "unet": unet})
+        checkpoint = replace(
+            self.published(name), networks={**self.networks, "unet": inference.distilled(unet, stored)}
+        )
         return self._with_markers(checkpoint, index, params)
 
     def _with_markers(self, checkpoint: Checkpoint, index: Index, params: Mapping[str, Any]) -> Checkpoint:
@@ -230,6 +238,8 @@ class StableDiffusion(Family, frozen=True):
         self, checkpoint: Checkpoint, stored: Weights, holds: Sequence[str], wanted: Collection[str], where: object
     ) -> Checkpoint:
         is_whole = self.DENOISER in holds and len(holds) > 1
+        if self.refines:  # its one text encoder is SDXL's second
+            stored = {name.replace("embedders.0.model.", "embedders.1.model."): each for name, each in stored.items()}
         if not is_whole:  # a whole model may lend one part, and the others are then left out by choice
             prefixes = _PREFIXES[checkpoint.networks[holds[0]].KIND or holds[0]]
             stored = (any(under(stored, *_PREFIXES["unet"])) and under(stored, *prefixes)) or stored
@@ -305,6 +315,9 @@ class StableDiffusion(Family, frozen=True):
         return replace(
             checkpoint, networks=checkpoint.networks | {"unet": replace(unet, residuals=True), part: network}
         )
+
+    def with_ip_adapter(self, checkpoint: Checkpoint, stored: Weights, where: object) -> Checkpoint:
+        return with_ip_adapter(checkpoint, stored, where)
 
     def lora_layers(self, networks: Mapping[str, Network]) -> dict[str, Layer]:
         return layer_table(networks)

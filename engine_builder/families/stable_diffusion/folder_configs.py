@@ -16,6 +16,9 @@ def configs_of(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
         "_diffusers_version": "0.43.0",
         "scheduler": ["diffusers", settings.scheduler.get("_class_name", "PNDMScheduler")],
     }
+    if checkpoint.family.refines:
+        index |= {"_class_name": "StableDiffusionXLImg2ImgPipeline", "requires_aesthetics_score": True}
+        index |= {"text_encoder": [None, None], "tokenizer": [None, None]}
     if is_xl:
         index["force_zeros_for_empty_prompt"] = settings.zero_empty_prompt
     else:
@@ -39,6 +42,6 @@ def configs_of(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
                 "force_upcast": checkpoint.vae_overflows,
             }
             config |= {"latents_mean": settings.latents_mean, "latents_std": settings.latents_std}
-            index["vae"] = ["diffusers", "AutoencoderKL"]
+            index["vae"] = ["diffusers", network.class_name]
         files[f"{network.COMPONENT or part}/config.json"] = config
     return files

@@ -3,6 +3,7 @@
 No shape tells the number of heads or groups, or an activation. Those are taken to be as in the published models.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,13 +18,15 @@ from engine_builder.networks.vae import VaeDecoder
 from engine_builder.weights.named import Weight, Weights
 
 _HEAD = 64
+_REFINER = 2560
+"""The width of its added conditions."""
 _UNSEEN = {
     "text_encoder": ("hidden_size", "num_attention_heads", "hidden_act"),
     "unet": ("block_out_channels", "attention_head_dim", "norm_num_groups"),
     "vae": ("block_out_channels", "norm_num_groups"),
 }
 """By component: its width, then the settings that no shape tells. They are known only for the published widths."""
-_PUBLISHED_WIDTHS = {128, 256, 320, 512, 640, 768, 1024, 1280}
+_PUBLISHED_WIDTHS = {128, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536}
 _Find = Callable[[str], Weight | None]
 
 
@@ -33,7 +36,7 @@ def config_of(part: str, stored: Weights) -> dict[str, Any] | None:
         if part == "unet":
             return _unet(stored)
         return _vae(stored, part.removeprefix("vae_")) if part.startswith("vae") else _clip(stored)
-    except LookupError:
+    except (LookupError, ValueError):
         return None
 
 
@@ -41,16 +44,34 @@ def network_of(
     parse: Callable[[Mapping[str, Any]], Network], found: Mapping[str, Any], given: Mapping[str, Any], component: str
 ) -> Network:
     conditions = found.get("projection_class_embeddings_input_dim")
-    if conditions not in (None, 2816) and not given.keys() & {"addition_time_embed_dim", "embedded_conditions"}:
+    if conditions not in (None, 2816, _REFINER) and not given.keys() & {
+        "addition_time_embed_dim",
+        "embedded_conditions",
+    }:
         raise InputError(
             f"The {component} in memory takes {conditions} added conditions, where SDXL takes 2816. "
-            "The refiner and unCLIP are not supported. For a resized SDXL, give addition_time_embed_dim in config."
+            "unCLIP is not supported. For a resized SDXL, give addition_time_embed_dim in config."
         )
     try:
-        return parse({**found, **given})
+        own = {"reverse_transformer_layers_per_block": None} if "transformer_layers_per_block" in given else {}
+        return parse({**found, **own, **given})
     except (InputError, msgspec.ValidationError, TypeError) as error:
         way = "" if given else " If that is not so, give its config: InMemory(weights, config)."
         raise InputError(f"The {component} in memory cannot be built: {error}.{way}") from error
+
+
+def distilled(published: UNet, stored: Weights) -> UNet:
+    """The published UNet, less the blocks that these tensors lack. If they lack any part of a block, it is whole."""
+    if len(stored) >= len(published.weights()) or not (config := config_of("unet", stored)):
+        return published
+    with contextlib.suppress(InputError, msgspec.ValidationError):
+        levels = len(config["block_out_channels"])
+        unseen = {name: getattr(published, name) for name in ("norm_num_groups", "addition_time_embed_dim")}
+        found = UNet.from_config(config | unseen | {"attention_head_dim": published.attention_head_dim[:levels]})
+        same = found.block_out_channels == published.block_out_channels[:levels]
+        if same and {denoiser_name(name, found) for name in found.weights()} == stored.keys():
+            return found
+    return published
 
 
 def assumptions(component: str, found: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
@@ -83,17 +104,30 @@ def _unet(stored: Weights) -> dict[str, Any]:
     find = under(max(layers, 1))
     levels = range(_count(find, "down_blocks.{}.resnets.0.conv1"))
     widths = [_shape(find, f"down_blocks.{level}.resnets.0.conv1")[0] for level in levels]
-    depths = [_count(find, f"down_blocks.{level}.attentions.0.transformer_blocks.{{}}.norm1") for level in levels]
+    down, up = (
+        [
+            [_count(find, f"{way}_blocks.{level}.attentions.{k}.transformer_blocks.{{}}.norm1") for k in range(count)]
+            for level in levels
+        ]
+        for way, count in (("down", layers), ("up", layers + 1))
+    )
+    kinds = ["CrossAttnDownBlock2D" if depths[0] else "DownBlock2D" for depths in down]
     middle = "mid_block.attentions.0"
-    is_linear = len(_shape(find, f"{middle}.proj_in")) == 2
     deepest = _count(find, f"{middle}.transformer_blocks.{{}}.norm1")
+    some = middle if deepest else f"down_blocks.{[depths[0] > 0 for depths in down].index(True)}.attentions.0"
+    is_linear = len(_shape(find, f"{some}.proj_in")) == 2
+    if not down[-1][0]:
+        down[-1] = [deepest]
+    plain = "UNetMidBlock2D" if find("mid_block.resnets.0.conv1.weight") else None
     config = {
         "block_out_channels": widths,
-        "down_block_types": ["CrossAttnDownBlock2D" if depth else "DownBlock2D" for depth in depths],
-        "transformer_layers_per_block": [*(depth or 1 for depth in depths[:-1]), deepest],
+        "down_block_types": kinds,
+        "transformer_layers_per_block": [[depth or 1 for depth in depths] for depths in down],
+        "reverse_transformer_layers_per_block": [[depth or 1 for depth in depths] for depths in up],
+        "mid_block_type": "UNetMidBlock2DCrossAttn" if deepest else plain,
         "attention_head_dim": [max(1, width // _HEAD) for width in widths] if is_linear else 8,
         "layers_per_block": layers,
-        "cross_attention_dim": _shape(find, f"{middle}.transformer_blocks.0.attn2.to_k")[1],
+        "cross_attention_dim": _shape(find, f"{some}.transformer_blocks.0.attn2.to_k")[1],
         "in_channels": _shape(find, "conv_in")[1],
         "out_channels": _shape(find, "conv_out")[0],
         "use_linear_projection": is_linear,
@@ -103,6 +137,7 @@ def _unet(stored: Weights) -> dict[str, Any]:
             "addition_embed_type": "text_time",
             "addition_time_embed_dim": 256,
             "projection_class_embeddings_input_dim": _shape(find, "add_embedding.linear_1")[1],
+            "aesthetic": _shape(find, "add_embedding.linear_1")[1] == _REFINER,
         }
     return config
 

@@ -57,9 +57,12 @@ _OPEN_CLIP = {
     "fc2": "c_proj",
 }
 _LORA_PREFIXES = {
-    "unet": ("lora_unet_", "unet_", "base_model_model_", "unet_base_model_model_", ""),
-    "text_encoder": ("lora_te_", "lora_te1_", "text_encoder_"),
-    "text_encoder_2": ("lora_te2_", "text_encoder_2_"),
+    "unet": ("lora_unet_", "unet_", "unet_unet_", "unet_base_model_model_", "diffusion_model_", "lycoris_", ""),
+    "text_encoder_2": ("lora_te2_", "lora_te_", "text_encoder_2_", "text_encoders_clip_g_transformer_"),
+    "text_encoder": (
+        *("lora_te_", "lora_te1_", "text_encoder_"),
+        *("text_encoders_clip_l_transformer_", "text_encoders_clip_h_transformer_"),
+    ),
 }
 
 
@@ -150,12 +153,12 @@ def _as_matrix(stored: Stored, shape: Shape) -> Stored:
 
 
 def layer_table(networks: Mapping[str, Network]) -> dict[str, Layer]:
-    """Every spelling of every linear and convolution layer."""
+    """Every spelling of every layer. ``lora_te`` is the first text encoder that the model has."""
     table: dict[str, Layer] = {}
     for part, prefixes in _LORA_PREFIXES.items():
         network = networks.get(part)
-        for name, shape in network.weights().items() if network else ():
-            if len(shape) > 1:
+        for name in network.weights() if network else ():
+            if name.endswith(".weight"):
                 other = denoiser_name(name, network) if isinstance(network, UNet) else name.removeprefix("text_model.")
                 for spelling in (name, other):
                     flat = spelling.removesuffix(".weight").replace(".", "_")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
 from diffusers.configuration_utils import FrozenDict
+from diffusers.models.autoencoders.autoencoder_tiny import AutoencoderTinyOutput
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.controlnets.controlnet import ControlNetOutput
 from diffusers.models.controlnets.multicontrolnet import MultiControlNetModel
@@ -17,11 +18,19 @@ from transformers.models.clip.modeling_clip import CLIPTextModel, CLIPTextModelO
 
 from engine_builder.core.errors import InputError
 from engine_builder.families.adapter import Adapter, Parts
+from engine_builder.families.added_tokens import text_inputs
 from engine_builder.families.family import Settings
 from engine_builder.families.stable_diffusion.definition import unet_of
+from engine_builder.families.stable_diffusion.image_prompt import projection_of
+from engine_builder.families.tiling import in_tiles
+from engine_builder.networks.network import Range
+from engine_builder.networks.tiny_vae import Tiny
 
 
 class TextEncoderAdapter(Adapter):
+    tokenizer: Any = None
+    """The one that has the textual inversions for it."""
+
     def __init__(self, parts: Parts, part: str) -> None:
         super().__init__(parts, part, CLIPTextModel)
 
@@ -39,12 +48,13 @@ class TextEncoderAdapter(Adapter):
     def forward(
         self,
         input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
         **options: Any,
     ) -> Any:
         self._refuse(options)
-        results = self._parts.call(self._part, {"input_ids": input_ids})
+        results = self._parts.call(self._part, text_inputs(self.tokenizer, input_ids) | self._masking(attention_mask))
         fields = {
             name: results[name].to(self.dtype) for name in ("last_hidden_state", "text_embeds") if name in results
         }
@@ -77,6 +87,9 @@ class UNetAdapter(DenoiserAdapter):
         )
         unet = unet_of(parts.checkpoint.networks)
         self._residuals = unet.residual_tensors("fp32") if unet.residuals else ()
+        self.image_scale = 1.0
+        if unet.image_tokens:
+            self.encoder_hid_proj = projection_of(parts)
         self.add_embedding = SimpleNamespace(
             linear_1=SimpleNamespace(in_features=self.config.projection_class_embeddings_input_dim)
         )
@@ -91,6 +104,8 @@ class UNetAdapter(DenoiserAdapter):
         **options: Any,
     ) -> Any:
         tensors = self._conditions(sample, timestep, encoder_hidden_states, added_cond_kwargs)
+        if count := unet_of(self._parts.checkpoint.networks).image_tokens:
+            tensors |= self._image_inputs(tensors.pop("image_embeds", None), encoder_hidden_states, count)
         if self._residuals:
             down, middle = (
                 options.pop(name, None) for name in ("down_block_additional_residuals", "mid_block_additional_residual")
@@ -99,6 +114,15 @@ class UNetAdapter(DenoiserAdapter):
         self._refuse(options)
         result = self._parts.call("unet", tensors).to(sample.device, sample.dtype)
         return UNet2DConditionOutput(sample=result) if return_dict else (result,)
+
+    def _image_inputs(self, features: Any, prompt: torch.Tensor, count: int) -> dict[str, Any]:
+        """Zeros stand in for an image that is not given."""
+        if features is None:
+            return {"image_tokens": prompt.new_zeros(len(prompt), count, prompt.shape[2]), "image_scale": 0.0}
+        if len(features) != 1 or features[0].shape[1] != 1:
+            raise InputError("The engine takes one image for its one IP-Adapter.")
+        (tokens,) = self.encoder_hid_proj([features[0].to(self.device, torch.float32)])
+        return {"image_tokens": tokens[:, 0], "image_scale": self.image_scale}
 
     def _residual_inputs(self, sample: torch.Tensor, given: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         """Zeros stand in for a ControlNet that is not in use."""
@@ -112,6 +136,10 @@ class UNetAdapter(DenoiserAdapter):
 class VaeAdapter(Adapter):
     """It normalizes latents itself, where the model needs that, since some of diffusers' pipelines forget to."""
 
+    use_tiling = False
+    tile_sample_min_size: int | None = None
+    """Default: the size that its plan was tuned for."""
+
     def __init__(self, parts: Parts) -> None:
         unused = dict.fromkeys(("latents_mean", "latents_std", "shift_factor"))
         super().__init__(parts, "vae_decoder", AutoencoderKL, latent_channels=4, force_upcast=False, **unused)
@@ -122,8 +150,31 @@ class VaeAdapter(Adapter):
         self._internal_dict = FrozenDict({**self.config, **unused, "scaling_factor": settings.latent_scale})
         self._normal = settings.latents_mean and (settings.latents_mean, settings.latents_std)
 
+    def enable_tiling(self, use_tiling: bool = True) -> None:
+        self.use_tiling = use_tiling
+
+    def disable_tiling(self) -> None:
+        self.use_tiling = False
+
+    def _run(self, part: str, name: str, given: torch.Tensor) -> torch.Tensor:
+        def run(piece: torch.Tensor) -> torch.Tensor:
+            result: torch.Tensor = self._parts.call(part, {name: piece})
+            return result.to(given.device, given.dtype)
+
+        if not self.use_tiling:
+            return run(given)
+        cell = self._parts.checkpoint.networks[part].side_step
+        whole = Range(cell, self._parts.checkpoint.family.sides.opt, 0)
+        profile = next(iter(self._parts.profiles.get(part, ())), {"height": whole, "width": whole})
+        tile = self.tile_sample_min_size or min(profile["height"].opt, profile["width"].opt)
+        least = (profile["height"].min, profile["width"].min)
+        return in_tiles(run, given, max(1, tile // (4 * cell)) * 4 * cell, least, cell, part == "vae_decoder")
+
     def encode(self, x: torch.Tensor, return_dict: bool = True) -> Any:
-        moments = self._parts.call("vae_encoder", {"image": x}).to(x.device, x.dtype)
+        moments = self._run("vae_encoder", "image", x)
+        if isinstance(self._parts.checkpoint.networks["vae_encoder"], Tiny):
+            latents = moments.chunk(2, dim=1)[0]
+            return AutoencoderTinyOutput(latents=latents) if return_dict else (latents,)
         if self._normal:
             mean, deviation = moments.new_tensor(self._normal)[:, :, None, None]
             centre, log_variance = moments.chunk(2, dim=1)
@@ -135,7 +186,7 @@ class VaeAdapter(Adapter):
         if self._normal:
             mean, deviation = z.new_tensor(self._normal)[:, :, None, None]
             z = z * deviation + mean
-        image = self._parts.call("vae_decoder", {"latent": z}).to(z.device, z.dtype)
+        image = self._run("vae_decoder", "latent", z)
         self._parts.check_finite()  # the image is about to go to the host, so this wait costs nothing
         return DecoderOutput(sample=image) if return_dict else (image,)
 

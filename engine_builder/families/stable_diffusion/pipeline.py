@@ -14,13 +14,18 @@ from transformers import CLIPTokenizer
 
 from engine_builder.core.errors import InputError
 from engine_builder.families.adapter import Parts
+from engine_builder.families.added_tokens import VECTORS, expanded, text_inputs
 from engine_builder.families.family import Checkpoint, Settings
+from engine_builder.families.prompts import BREAK, weighted
 from engine_builder.families.stable_diffusion.definition import published_name, unet_of
+from engine_builder.families.stable_diffusion.image_prompt import encoder_of
 from engine_builder.families.stable_diffusion.modules import VaeAdapter, adapter
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.network import CHUNK
 
 TASKS = {"text2img": "", "img2img": "Img2Img", "inpaint": "Inpaint"}
+WEIGHS = True
+"""Whether ``conditions`` reads the weights of ``families/prompts.py``."""
 WORDS = CHUNK - 2
 """Tokens in a chunk, between its start and end marks."""
 
@@ -38,6 +43,9 @@ def make_pipeline(parts: Parts, task: str, tokenizers: Mapping[str, Any], schedu
     prefix = "StableDiffusionXL" if "text_encoder_2" in checkpoint.networks else "StableDiffusion"
     kind = getattr(diffusers, f"{prefix}{'ControlNet' if controlled else ''}{TASKS[task]}Pipeline")
     optional = {
+        "text_encoder": None,
+        "tokenizer": None,
+        "requires_aesthetics_score": checkpoint.family.refines,
         "safety_checker": None,
         "feature_extractor": None,
         "requires_safety_checker": False,
@@ -45,9 +53,9 @@ def make_pipeline(parts: Parts, task: str, tokenizers: Mapping[str, Any], schedu
         "force_zeros_for_empty_prompt": checkpoint.settings.zero_empty_prompt,
     }
     names = {network.COMPONENT or network.KIND or part for part, network in checkpoint.networks.items()}
-    given = optional | {name: adapter(name, parts) for name in names}
+    given = optional | {name: adapter(name, parts) for name in names} | encoder_of(parts) | dict(tokenizers)
     accepted = {name: value for name, value in given.items() if name in inspect.signature(kind).parameters}
-    return kind(**accepted, **tokenizers, scheduler=scheduler)
+    return kind(**accepted, scheduler=scheduler)
 
 
 def follow_settings(pipe: Any, settings: Settings) -> None:
@@ -67,7 +75,6 @@ def patches_in(module: Any) -> list[str]:
         "a LoRA": any(hasattr(layer, "lora_A") and not layer.disable_adapters and not layer.merged for layer in layers),
         "FreeU": any(getattr(layer, "b1", None) for layer in layers),
         "circular padding": any(getattr(layer, "padding_mode", "zeros") != "zeros" for layer in layers),
-        "tiling": getattr(module, "use_tiling", False),
         "hooks": any(
             layer._forward_hooks or layer._forward_pre_hooks
             for layer in layers
@@ -117,8 +124,7 @@ def stand_ins(pipe: Any, originals: Mapping[str, Any], parts: Parts, engines: Co
 
 def tokens_needed(tokenizers: Mapping[str, Any], texts: Sequence[str]) -> int:
     """CLIP reads a long prompt in chunks, and the results are joined."""
-    lengths = (len(_tokenize(tokenizer, text)) for tokenizer in tokenizers.values() for text in texts)
-    return CHUNK * max(1, -(-max(lengths) // WORDS))
+    return CHUNK * max(len(_chunks(tokenizer, text)) for tokenizer in tokenizers.values() for text in texts)
 
 
 def unheeded(
@@ -157,7 +163,9 @@ def _encode(
     """The UNet's context, and SDXL's pooled prompt. ``clip_skip`` picks the layer as diffusers does."""
     contexts = []
     pooled = {}
-    output, skip = ("hidden_states", clip_skip + 1) if len(tokenizers) > 1 else ("normed_hidden_states", clip_skip)
+    output, skip = (
+        ("hidden_states", clip_skip + 1) if "tokenizer_2" in tokenizers else ("normed_hidden_states", clip_skip)
+    )
     for name, tokenizer in tokenizers.items():
         part = name.replace("tokenizer", "text_encoder")
         network = cast(Clip, parts.checkpoint.networks[part])
@@ -165,23 +173,39 @@ def _encode(
             raise InputError(
                 f"--clip-skip {clip_skip} leaves none of the {network.num_hidden_layers} layers of {part}."
             )
-        rows = [row for text in texts for row in _rows(tokenizer, _tokenize(tokenizer, text), chunks)]
-        if max(map(max, rows)) >= network.vocab_size:
+        rows = [row for text in texts for row in [*_chunks(tokenizer, text), *[[]] * chunks][:chunks]]
+        is_weighted = any(weight != 1 for row in rows for _, weight in row)
+        ids, weights = _padded(tokenizer, [*rows, *[[]] * is_weighted], parts.device)
+        given = text_inputs(tokenizer, ids)
+        if any(each >= network.vocab_size for each in set(ids.flatten().tolist()).difference(given.get(VECTORS, ()))):
             raise InputError(f"The {name} has more words than the {network.vocab_size} of {part}.")
-        results = parts.call(part, {"input_ids": torch.tensor(rows, dtype=torch.int32, device=parts.device)})
-        contexts.append(results[output][:, -1 - skip].reshape(len(texts), chunks * CHUNK, -1).to(parts.dtype))
+        results = parts.call(part, given)
+        states = results[output][:, -1 - skip]
+        if is_weighted:  # a weight moves a token's state away from that of an empty prompt, as in ComfyUI and compel
+            states = torch.lerp(states[-1].float(), states[:-1].float(), weights[:-1, :, None].to(states.device))
+        contexts.append(states.reshape(len(texts), chunks * CHUNK, -1).to(parts.dtype))
         if "text_embeds" in results:
-            pooled["pooled_prompt_embeds"] = results["text_embeds"][::chunks].to(parts.dtype)
+            pooled["pooled_prompt_embeds"] = results["text_embeds"][: len(rows) : chunks].to(parts.dtype)
     return {"prompt_embeds": torch.cat(contexts, dim=-1), **pooled}
 
 
-def _tokenize(tokenizer: Any, text: str) -> list[int]:
-    return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+def _chunks(tokenizer: Any, prompt: str) -> list[list[tuple[int, float]]]:
+    """Each token with its weight."""
+    chunks: list[list[tuple[int, float]]] = [[]]
+    for text, weight in weighted(prompt):
+        if text == BREAK:
+            chunks.append([])
+            continue
+        for token in expanded(tokenizer, tokenizer(text, add_special_tokens=False, verbose=False).input_ids):
+            if len(chunks[-1]) == WORDS:
+                chunks.append([])
+            chunks[-1].append((token, weight))
+    return chunks
 
 
-def _rows(tokenizer: Any, ids: list[int], chunks: int) -> list[list[int]]:
-    marked = (
-        [tokenizer.bos_token_id, *ids[start : start + WORDS], tokenizer.eos_token_id]
-        for start in range(0, chunks * WORDS, WORDS)
-    )
-    return [row + [tokenizer.pad_token_id] * (CHUNK - len(row)) for row in marked]
+def _padded(
+    tokenizer: Any, rows: Sequence[Sequence[tuple[int, float]]], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    ends = [(tokenizer.eos_token_id, 1), *[(tokenizer.pad_token_id, 1)] * WORDS]
+    table = torch.tensor([[(tokenizer.bos_token_id, 1), *row, *ends][:CHUNK] for row in rows], dtype=torch.float32)
+    return table[..., 0].to(device, torch.int32), table[..., 1]

@@ -9,7 +9,6 @@ from engine_builder.families.family import Settings
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.controlnet import ControlNet
 from engine_builder.networks.network import Network
-from engine_builder.networks.unet import UNet
 from engine_builder.networks.vae import Vae
 from engine_builder.weights.named import Weights
 
@@ -38,8 +37,6 @@ def name_of(unet: Weights) -> str | None:
         return "a video model"
     if channels not in (4, 9):
         return name_by_channels(channels)
-    if width == 1280:
-        return "the SDXL refiner"
     if width == 1024 and "label_emb.0.0.weight" in unet:
         return "an unCLIP model"
     return f"a model whose UNet takes prompts {width} wide"
@@ -69,9 +66,6 @@ def refuse_reduced(found: Weights, network: Network, title: str, where: object) 
         return
     if isinstance(network, ControlNet):
         raise InputError(f"{where} is a reduced ControlNet, such as a small or mid one, which is not supported.")
-    if isinstance(network, UNet):
-        known = "SSD-1B, Vega or KOALA" if network.addition_embed_type else "BK-SDM or tiny-sd"
-        raise InputError(f"{where} is distilled {title}, such as {known}, which is not supported.")
 
 
 def _block_of(name: str) -> str | None:

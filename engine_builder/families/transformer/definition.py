@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +23,7 @@ from engine_builder.networks.clip import Clip
 from engine_builder.networks.joint import Joint
 from engine_builder.networks.language import T5, Language, Qwen3
 from engine_builder.networks.network import Network
+from engine_builder.networks.tiny_vae import any_vae
 from engine_builder.networks.vae import Vae
 from engine_builder.weights.named import Index, Weights, left_over, select, under
 
@@ -66,7 +68,7 @@ class Transformer(Family, frozen=True):
     def _parse(self, part: str, config: Mapping[str, Any]) -> Network:
         published = self.networks[part]
         if isinstance(published, Vae):
-            return published.from_config(config, published.latent_channels)
+            return any_vae(type(published), config, published.latent_channels)
         if isinstance(published, Clip):
             return Clip.from_config(config, projection=bool(published.projection_dim))
         network: Network = cast(Any, published).from_config(config)
@@ -263,10 +265,9 @@ class Transformer(Family, frozen=True):
             # kohya numbers the text encoders as SD3 has them, whatever the model.
             numbers = {"", "1"} if number == 1 else {str(number), "3"} if self.PARTS[part] is T5 else {str(number)}
             prefixes = (f"{part}_", f"text_encoders_{file}_transformer_", *(f"lora_te{each}_" for each in numbers))
-            for name, shape in networks[part].weights().items() if part in networks else ():
-                for spelling in (
-                    {name, name.removeprefix("text_model."), name.removeprefix("model.")} if shape[1:] else ()
-                ):
+            weights = networks[part].weights() if part in networks else {}
+            for name in (name for name in weights if name.endswith(".weight")):
+                for spelling in {name, name.removeprefix("text_model."), name.removeprefix("model.")}:
                     flat = spelling.removesuffix(".weight").replace(".", "_")
                     table |= {prefix + flat: Layer(part, (name,)) for prefix in prefixes}
         return table
@@ -277,7 +278,7 @@ class Transformer(Family, frozen=True):
         shapes = network.weights()
         ours = {layer: width for layer, width in inputs.items() if "blocks_" in layer}
         return bool(ours) and all(
-            layer in table and shapes[table[layer].names[0]][1] == width for layer, width in ours.items()
+            layer in table and math.prod(shapes[table[layer].names[0]][1:]) == width for layer, width in ours.items()
         )
 
     def padding(self, network: Network) -> dict[str, str]:

@@ -13,7 +13,7 @@ from engine_builder.weights.named import Weight, Weights
 
 _LORA_PREFIXES = (
     *("transformer_", "lora_transformer_", "lora_unet_", "diffusion_model_", "lycoris_"),
-    *("base_model_model_", "transformer_base_model_model_", ""),
+    *("base_model_model_", "unet_", "transformer_base_model_model_", ""),
 )
 
 
@@ -81,10 +81,9 @@ class Names(NamedTuple):
         return found
 
     def lora_layers(self, network: Network) -> dict[str, Layer]:
-        shapes = network.weights()
         spellings = {}
         for (original, kind), layer in self.layers(network).items():
-            if kind == "weight" and len(shapes[layer.names[0]]) > 1:
+            if kind == "weight":
                 spellings[original] = layer
                 spellings |= {name.removesuffix(".weight"): Layer(layer.part, (name,)) for name in layer.names}
                 if layer.names[0].endswith("to_out.weight"):  # LoRAs' names are read as if every to_out were a list

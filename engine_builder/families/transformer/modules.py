@@ -39,9 +39,11 @@ class T5Adapter(Adapter):
     def __init__(self, parts: Parts, part: str) -> None:
         super().__init__(parts, part, transformers.T5EncoderModel)
 
-    def forward(self, input_ids: torch.Tensor, output_hidden_states: bool | None = None, **options: Any) -> Any:
-        self._refuse(options | {"output_hidden_states": output_hidden_states or None})
-        return BaseModelOutput(self._parts.call(self._part, {"input_ids": input_ids}).to(self.dtype))
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any) -> Any:
+        options.pop("return_dict", None)
+        self._refuse(options | {"output_hidden_states": options.get("output_hidden_states") or None})
+        states = self._parts.call(self._part, {"input_ids": input_ids} | self._masking(attention_mask))
+        return BaseModelOutput(states.to(self.dtype))
 
 
 class _Taps(dict[int, torch.Tensor]):
@@ -127,6 +129,8 @@ class VaeAdapter(modules.VaeAdapter):
         self._internal_dict = FrozenDict({**self.config, "shift_factor": settings.latent_shift, "batch_norm_eps": 0.0})
 
     def encode(self, x: torch.Tensor, return_dict: bool = True) -> Any:
+        if self._side == 1:
+            return super().encode(x, return_dict)
         output = super().encode(x)
         output.latent_dist = type(output.latent_dist)(torch.pixel_shuffle(output.latent_dist.parameters, self._side))
         return output if return_dict else (output.latent_dist,)

@@ -12,21 +12,21 @@ from transformers import AutoTokenizer
 from engine_builder.core.errors import InputError, UnsupportedSystemError
 from engine_builder.families.adapter import Parts
 from engine_builder.families.family import Checkpoint, Settings
+from engine_builder.families.prompts import STATED_WEIGHT
 from engine_builder.families.stable_diffusion import pipeline as stable_diffusion
 from engine_builder.families.transformer import modules
 from engine_builder.families.transformer.definition import Transformer
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.language import T5, Qwen3
 from engine_builder.networks.network import CHUNK, Network
-from engine_builder.networks.vae import VaeDecoder, VaeEncoder
+from engine_builder.networks.tiny_vae import TINY
 
 _MUST_AGREE = ("in_channels", "joint_attention_dim", "guidance_embeds")
 _ADAPTERS: dict[type[Network], Any] = {
     Clip: modules.ClipAdapter,
     T5: modules.T5Adapter,
     Qwen3: modules.QwenAdapter,
-    VaeDecoder: modules.VaeAdapter,
-    VaeEncoder: modules.VaeAdapter,
+    **dict.fromkeys((*TINY, *TINY.values()), modules.VaeAdapter),
 }
 
 
@@ -36,6 +36,8 @@ class Pipeline:
     ADAPTER: ClassVar[type[modules.TransformerAdapter]] = modules.PackedAdapter
     LONGEST: ClassVar[int] = 512
     """Tokens of a prompt that its last text encoder is given."""
+
+    WEIGHS = False
 
     patches_in = staticmethod(stable_diffusion.patches_in)
 
@@ -120,6 +122,8 @@ class Pipeline:
                 yield f"--negative-prompt does nothing, as {checkpoint.name} is distilled to run without one."
             if guidance > 1 and not checkpoint.networks["transformer"].config()["guidance_embeds"]:
                 yield f"--guidance does nothing, as {checkpoint.name} is distilled to run without it."
+        if weighted := next(filter(None, map(STATED_WEIGHT.search, (*texts, negative))), None):
+            yield f"{weighted[0][:80]!r} in a prompt is read as plain text, as {checkpoint.family.title} has no weights."
         if any(self._length(tokenizers[max(tokenizers)], text) > self.LONGEST for text in (*texts, negative)):
             yield f"A prompt was cut to its first {self.LONGEST} tokens, which is all that the model reads."
 

@@ -1,0 +1,60 @@
+"""Textual inversions. A tokenizer carries the vectors of the tokens that were added to it, and each call brings its own.
+
+As in diffusers, one with several vectors is the tokens ``name``, ``name_1``, ``name_2`` and so on.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from engine_builder.core.errors import InputError
+from engine_builder.weights.named import Weight
+
+VECTORS = "added_vectors"
+"""A text encoder's extra input: by token id, a vector that its weights lack."""
+
+
+def added_to(tokenizer: Any) -> dict[str, Any]:
+    """By name, a tensor with a row for each of its tokens."""
+    added: dict[str, Any] = vars(tokenizer).setdefault("_inversions", {})
+    return added
+
+
+def _spelled(name: str, count: int) -> list[str]:
+    return [name, *(f"{name}_{index}" for index in range(1, count))]
+
+
+def add_token(tokenizer: Any, name: str, vectors: Any) -> None:
+    import torch
+    from transformers import AddedToken
+
+    from engine_builder.weights.arrays import Reader
+
+    if isinstance(vectors, Weight):
+        vectors = torch.tensor(Reader("fp32")(name, vectors))
+    vectors = vectors.detach().float().reshape(-1, vectors.shape[-1])
+    before = added_to(tokenizer).get(name)
+    if name in tokenizer.get_vocab() and (before is None or len(before) != len(vectors)):
+        raise InputError(f"The tokenizer has the token {name} already. Give the textual inversion another name.")
+    tokenizer.add_tokens([AddedToken(each, single_word=True, normalized=True) for each in _spelled(name, len(vectors))])
+    added_to(tokenizer)[name] = vectors
+
+
+def _ids(tokenizer: Any) -> dict[str, list[int]]:
+    return {
+        name: tokenizer.convert_tokens_to_ids(_spelled(name, len(each))) for name, each in added_to(tokenizer).items()
+    }
+
+
+def expanded(tokenizer: Any, ids: Sequence[int]) -> list[int]:
+    runs = {run[0]: run for run in _ids(tokenizer).values()}
+    return [each for first in ids for each in runs.get(first, [first])]
+
+
+def text_inputs(tokenizer: Any, ids: Any) -> dict[str, Any]:
+    """What a text encoder is called with."""
+    if tokenizer is None or not (added := added_to(tokenizer)):
+        return {"input_ids": ids}
+    used = set(ids.flatten().tolist())
+    rows = (pair for name, run in _ids(tokenizer).items() for pair in zip(run, added[name], strict=True))
+    vectors = {token: vector for token, vector in rows if token in used}
+    return {"input_ids": ids} | ({VECTORS: vectors} if vectors else {})
