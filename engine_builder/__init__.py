@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from engine_builder.api import Engines, ensure, explain, find, push
+    from engine_builder.api import Engines, ensure, explain, find, push, refresh
     from engine_builder.bundle.read import open_bundle
     from engine_builder.bundle.write import write_bundle
     from engine_builder.core.errors import (
@@ -47,6 +47,7 @@ __all__ = [
     "find",
     "open_bundle",
     "push",
+    "refresh",
     "write_bundle",
 ]
 _MODULES = (

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from engine_builder.addons.overlay import laid_over
 from engine_builder.cache.store import Store
+from engine_builder.checkpoints.hub import Repository
 from engine_builder.core.errors import CacheMissError, DamagedEngineError, InputError, needing_packages
 from engine_builder.core.events import Flag, Listener, Reporter
 from engine_builder.core.files import sha256_of
 from engine_builder.families.family import Checkpoint, Model
-from engine_builder.model import open_model
+from engine_builder.model import locate, open_model
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.explanation import Explanation, explain_jobs
 from engine_builder.resolve.jobs import Resolved, lookup_any, resolve
 from engine_builder.spec import RUNTIMES, Spec, check_choice, check_number, command_for, without_folders
+from engine_builder.weights.held import InMemory
 
 if TYPE_CHECKING:
     from engine_builder.pipelines.loaded import Loaded
@@ -173,6 +175,14 @@ def push(
     return pusher.push_plans(store, resolve(spec, store.memo, download=False, report=report).jobs.values(), report)
 
 
+def refresh(spec: Spec, *, on_event: Listener | None = None, cancel: Flag | None = None) -> bool:
+    """Bring this machine's copy of a Hub model up to the newest commit of its revision. Returns whether it changed."""
+    source = None if isinstance(spec.model, InMemory) else locate(spec.identity)
+    if not isinstance(source, Repository):
+        raise InputError(f"--refresh is for Hub models, and {spec.model} is on this machine.")
+    return source.refresh(spec.precision not in ("bf16", "fp32"), Reporter(on_event, cancel))
+
+
 def find(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None = None) -> Engines | None:
     """Cached engines for the spec, an earlier release's included, or None. Never builds or uses the network."""
     store = Store(cache_dir)
@@ -194,7 +204,8 @@ def find(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None = No
 def explain(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None = None) -> dict[str, Explanation]:
     """For each part: a hit, or the nearest entry and the fields that differ. Leaves the cache as it is.
 
-    The configs of a Hub id are fetched if they are not on this machine. Weights are not.
+    The configs of a Hub id are fetched if they are not on this machine. Weights are not. A miss is looked for in
+    the remote, if the spec has one.
     """
     store = Store(cache_dir)
     report = Reporter(on_event)
@@ -203,7 +214,13 @@ def explain(spec: Spec, cache_dir: Folder = None, *, on_event: Listener | None =
     except CacheMissError:
         open_model(spec, store.memo, with_weights=False, download=True, report=report)
         resolved = resolve(spec, store.memo, download=False, report=report)
-    return explain_jobs(store, resolved.jobs.values())
+    explanations = explain_jobs(store, resolved.jobs.values())
+    if not spec.remote:
+        return explanations
+    from engine_builder.resolve.remotes import Puller
+
+    puller = Puller(spec, store, report)
+    return {part: puller.explain(resolved.jobs[part], each) for part, each in explanations.items()}
 
 
 def _lookup_all(store: Store, resolved: Resolved, build: bool) -> dict[str, Engine]:

@@ -1,5 +1,6 @@
 """Open the model that a spec names, with its add-ons."""
 
+import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from engine_builder.checkpoints.folder import read_architecture, subfolders, wei
 from engine_builder.checkpoints.hub import HUB_ID, Repository
 from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import SILENT, Reporter
-from engine_builder.core.files import Remember, absolute, read_model_params
+from engine_builder.core.files import Remember, absolute, nearest_path, read_model_params
 from engine_builder.families.family import Checkpoint, Model
 from engine_builder.families.registry import FAMILIES, PARTS, unsupported
 from engine_builder.families.signs import kind_of
@@ -115,10 +116,15 @@ def locate(named: Model) -> Path | Repository:
         if named.revision:
             raise InputError(f"--revision is for Hub models, and {model} is on this machine.")
         return path.parent if path.name == "model_index.json" else path
+    near = nearest_path(model) or next(iter(difflib.get_close_matches(model[:100], FAMILIES, 1, 0.7)), None)
+    hint = f" Did you mean {near}?" if near else ""
     if HUB_ID.fullmatch(model) and not model.endswith((".safetensors", ".ckpt")):
-        return Repository(model, named.revision or "main")
+        repository = Repository(model, named.revision or "main")
+        if named.revision or not (near or os.path.isdir(path.parent)) or repository.snapshot(Needs()):
+            return repository
+        raise InputError(f"{model} does not exist.{hint} If you mean the model on the Hub, add --revision main.")
     raise InputError(
-        f"{model} does not exist. Name a model on this machine, "
+        f"{model} does not exist.{hint} Name a model on this machine, "
         f"a Hub id (owner/name) or an alias ({', '.join(FAMILIES)})."
     )
 

@@ -42,9 +42,9 @@ CHANGE_NO_IMAGE = {
     "tokens",  # a prompt is whole, or is cut with a warning
 }
 REFUSED = {
-    "swap": {"vae", "controlnets", "tokenizer", "plugins", "precision"},
+    "swap": {"controlnets", "tokenizer", "plugins", "precision"},
     "bundle_without_weights": {"loras"},
-    "service": {"plugins", "controlnets"},
+    "service": {"plugins"},
 }
 """Any other refusal is a fault too."""
 DRAWING = {
@@ -60,9 +60,9 @@ DRAWING = {
     "upscale": 2.0,
     "upscale_strength": 0.8,
 }
-ELSEWHERE = {"encoders"}
-"""tests/transformers takes it through the command, a bundle and the service."""
-NEED_FILES = {"image", "mask", "strength", "control_images", "control_scales"}
+ELSEWHERE = {"encoders", "embeddings", "ip_adapter", "image_encoder"}
+"""These need models of their own. tests/transformers and tests/addons take them through each way in."""
+NEED_FILES = {"literal", "ip_image", "ip_scale", "image", "mask", "strength", "control_images", "control_scales"}
 
 
 def test_every_option_has_a_row():
@@ -152,7 +152,8 @@ def bundle_without_weights(options):
 
 
 def served(service, options, drawn=DRAWN):
-    response = service.http.post("/generate", json=options | drawn)
+    control = [base64.b64encode(Path("edges.png").read_bytes()).decode()] * ("controlnets" in options)
+    response = service.http.post("/generate", json=options | drawn | {"control_images": control})
     if response.status_code == 400:
         raise eb.InputError(response.json()["error"]["message"])
     return [Image.open(io.BytesIO(base64.b64decode(image["png"]))) for image in response.json()["images"]]

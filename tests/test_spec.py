@@ -29,7 +29,7 @@ def test_sizes_are_width_by_height_however_typed(typed):
         ({"batch": True}, "whole number"),
         ({"tokens": 100}, "Use 154"),
         ({"tokens": 77000}, "from 77 to 1232"),
-        ({"precision": "int8"}, "fp16, bf16, fp32"),
+        ({"precision": "int4"}, "fp16, bf16, fp32"),
         ({"parts": "unet,vea"}, "'vea' is not one of"),
         ({"gpu": "sm90"}, "'sm90' is not one of"),
         ({"gpu": "sm89", "backend": "tensorrt"}, "--backend rtx"),

@@ -23,10 +23,10 @@ def with_embeddings(checkpoint: Checkpoint, names: Sequence[str], remember: Reme
         widths = encoder_widths(checkpoint, path)
         by_part = assigned(vectors, widths)
         if by_part.keys() != widths.keys():
-            raise InputError(
-                f"{path} is a textual inversion {' and '.join(str(each.stored.shape[-1]) for each in vectors.values())} "
-                f"wide. {checkpoint.name} is {checkpoint.family.title}, and takes {' and '.join(map(str, widths.values()))}."
-            )
+            has = " and ".join(str(each.stored.shape[-1]) for each in vectors.values())
+            takes = " and ".join(map(str, widths.values()))
+            title = checkpoint.family.title
+            raise InputError(f"{path} has vectors {has} wide. {checkpoint.name} is {title}, and takes {takes}.")
         if path.stem in found:
             raise InputError(f"Two of the --embedding files are called {path.stem}. Rename one.")
         found |= dict.fromkeys((path.stem, own or path.stem), by_part)

@@ -29,7 +29,8 @@ def with_loras(checkpoint: Checkpoint, loras: Sequence[AnyLora], remember: Remem
     weights = {part: dict(tensors) for part, tensors in checkpoint.weights.items()}
     table = checkpoint.family.lora_layers(checkpoint.networks)
     shapes = {part: network.weights() for part, network in checkpoint.networks.items()}
-    for lora, path in ((lora, path) for lora in loras for path in lora_files(Path(lora.path).expanduser())):
+    files = [(lora, path) for lora in loras for path in lora_files(Path(lora.path).expanduser())]
+    for lora, path in files:
         index = read_index(path, remember)
         entries, unmatched = entries_in(index, path)
         matched = {}

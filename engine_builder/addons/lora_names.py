@@ -44,7 +44,7 @@ def flatten(layer: str) -> str:
 
 
 def size_of(shapes: Mapping[str, Shape]) -> tuple[int, int | None]:
-    """The rows of the layer, and the values in a row where these tensors tell. ``KeyError`` names one that is absent."""
+    """The rows of the layer, and the values in a row if these tensors tell. ``KeyError`` names an absent one."""
     for role in ("diff", "set_weight"):
         if role in shapes:
             return shapes[role][0], math.prod(shapes[role][1:])

@@ -1,4 +1,4 @@
-"""A tiny autoencoder in place of a model's VAE: a diffusers folder, ComfyUI's one file, or the two that were published."""
+"""A tiny autoencoder as a model's VAE: a diffusers folder, ComfyUI's one file, or the two that were published."""
 
 import functools
 import os

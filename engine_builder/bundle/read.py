@@ -128,6 +128,21 @@ def open_bundle(
     return Bundle(folder, index, spec, msgspec.structs.replace(checkpoint, networks=networks), Store(cache_dir))
 
 
+def check_bundle(path: str) -> tuple[int, dict[str, str]]:
+    """How many files it has, and what is wrong with each damaged one."""
+    folder = absolute(path)
+    index = read_bundle_index(folder)
+    damaged = {}
+    for name in index.files:
+        try:
+            _check_digests(folder, index, [name])
+        except DamagedEngineError as error:
+            damaged[name] = str(error)
+    if not damaged:
+        open_bundle(folder)
+    return len(index.files), damaged
+
+
 def _check_digests(folder: Path, index: BundleIndex, names: Sequence[str]) -> None:
     for name in names:
         try:

@@ -67,8 +67,9 @@ def download(report: Reporter, repository: str, revision: str, needs: Needs, cac
     for name in set(inner.values()):
         get(f"{name}/config.json")
     family = read_architecture(folder, repository).family  # what is unsupported is refused before its weights come
-    if revision != commit:
-        write_whole(folder.parents[1] / "refs" / revision, commit.encode())
+    reference = folder.parents[1] / "refs" / revision
+    if revision != commit and not reference.exists():  # one that is there leads to a copy that still works
+        write_whole(reference, commit.encode())
     variants = (".fp16", "", ".bf16") if needs.half else ("", ".bf16", ".fp16")
     for part in (part for part in inner if part in needs.weights):
         network = family.networks[part]
@@ -82,6 +83,8 @@ def download(report: Reporter, repository: str, revision: str, needs: Needs, cac
         for name in TOKENIZER_FILES:
             if f"{tokenizer}/{name}" in listing or name == "tokenizer_config.json":
                 get(f"{tokenizer}/{name}")
+    if revision != commit:
+        write_whole(reference, commit.encode())
     return folder
 
 

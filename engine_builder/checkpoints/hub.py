@@ -36,9 +36,21 @@ class Repository(msgspec.Struct, frozen=True):
         return folder
 
     def fetch(self, needs: Needs, report: Reporter) -> Path:
-        return self.snapshot(needs) or run_child(
-            f"Downloading {self.id}", None, report, download, self.id, self.revision, needs, hub_cache()
+        return self.snapshot(needs) or self._download(needs, report)
+
+    def _download(self, needs: Needs, report: Reporter) -> Path:
+        return run_child(f"Downloading {self.id}", None, report, download, self.id, self.revision, needs, hub_cache())
+
+    def refresh(self, half: bool, report: Reporter) -> bool:
+        """With all that the old copy has, which stays in use until the new one is whole."""
+        old = self.snapshot(Needs())
+        parts = families_of(old, self.id)[0].networks if old else ()
+        weights = [part for part in parts if self.snapshot(Needs(weights=[part]))]
+        new = self._download(
+            Needs(weights=weights, tokenizers=bool(self.snapshot(Needs(tokenizers=True))), half=half), report
         )
+        report("note", message=f"{self.id} is {'still' if new == old else 'now'} at commit {new.name[:12]}.")
+        return new != old
 
 
 def hub_cache() -> Path:

@@ -1,5 +1,6 @@
 """``trt-build MODEL``."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ import msgspec
 from engine_builder import api
 from engine_builder.cli.options import building_options, matrix_options, sign_option
 from engine_builder.cli.output import print_json, print_table, progress
+from engine_builder.core.errors import InputError
+from engine_builder.core.files import absolute
 from engine_builder.core.units import format_bytes
 from engine_builder.networks.network import Tensor, describe
 from engine_builder.plans.plan import Engine
@@ -18,6 +21,7 @@ from engine_builder.spec import Spec
 
 @click.command()
 @matrix_options
+@click.argument("more", nargs=-1, metavar="[MODEL...]")
 @click.option("--ray", "address", metavar="ADDRESS", help="Build on this Ray cluster, into --remote.")
 @click.option("--ray-wait", default=600.0, metavar="SECONDS", help="For a node that fits a part. Default: 600.")
 @sign_option
@@ -25,6 +29,7 @@ from engine_builder.spec import Spec
 @building_options
 def build(
     options: dict[str, Any],
+    more: tuple[str, ...],
     address: str | None,
     ray_wait: float,
     sign_key: str | None,
@@ -34,12 +39,15 @@ def build(
     as_json: bool,
 ) -> int | None:
     """Build engines, or find them in the cache. This is the default command."""
-    if "matrix" in options or address:
+    names = [options["model"], *more] if more or _is_collection(options) else []
+    if names and "matrix" in options:
+        raise InputError("Name the models in the matrix or on the command line, but not in both.")
+    if "matrix" in options or address or names:
         from engine_builder.cli.matrix import run_matrix
         from engine_builder.matrix.distinct import Actions
 
         actions = Actions(build=not no_build, dry_run=dry_run, push=bool(address), sign_key=sign_key)
-        return run_matrix(options, actions, cache_dir, as_json, address, ray_wait)
+        return run_matrix(options, actions, cache_dir, as_json, address, ray_wait, names)
     spec = Spec(**options)
     if dry_run:
         _dry_run(spec, cache_dir, as_json)
@@ -48,6 +56,17 @@ def build(
         engines = api.ensure(spec, cache_dir, on_event=listener, build=not no_build)
     show_engines(engines, as_json)
     return None
+
+
+def _is_collection(options: dict[str, Any]) -> bool:
+    model = options.get("model")
+    if not (isinstance(model, str) and os.path.isdir(absolute(model))) or os.path.isfile(
+        absolute(model) / "model_index.json"
+    ):
+        return False
+    from engine_builder.matrix.scan import is_collection
+
+    return is_collection(model)
 
 
 def _dry_run(spec: Spec, cache_dir: str | None, as_json: bool) -> None:
@@ -62,7 +81,12 @@ def _dry_run(spec: Spec, cache_dir: str | None, as_json: bool) -> None:
         print_json({"engines": engines, "disk_bytes": total})
         return
     rows = [
-        (name, "reuse" if part.hit else "build", "" if part.hit else format_bytes(part.disk_bytes), part.reason)
+        (
+            name,
+            "reuse" if part.hit else "pull" if part.remote else "build",
+            "" if part.hit else format_bytes(part.disk_bytes),
+            part.reason,
+        )
         for name, part in parts.items()
     ]
     print_table(("Part", "Would", "Disk", "Why"), rows)

@@ -1,5 +1,6 @@
 """``trt-build doctor``: what this machine has, and the command that mends each problem."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,12 +10,16 @@ import click
 import msgspec
 
 from engine_builder.cache.store import Store
+from engine_builder.cache.sweep import size_of
+from engine_builder.checkpoints.download import Needs
+from engine_builder.checkpoints.hub import Repository
 from engine_builder.cli.options import common_options
 from engine_builder.cli.output import print_json
 from engine_builder.core.child import run_child
 from engine_builder.core.errors import Error, UnsupportedSystemError
 from engine_builder.core.events import SILENT, Reporter
 from engine_builder.core.units import format_bytes
+from engine_builder.families.registry import FAMILIES
 from engine_builder.spec import RTX_GPUS
 from engine_builder.target import machine
 from engine_builder.target.bindings import import_builder
@@ -35,7 +40,7 @@ class Finding(msgspec.Struct, frozen=True):
 def doctor(cache_dir: str | None, as_json: bool) -> int:
     """Check the GPU, driver, builders, cache and free disk."""
     found = machine.detect()
-    findings = [*_gpus(found), *_builders(found), *_cache(Store(cache_dir))]
+    findings = [*_gpus(found), *_builders(found), *_cache(Store(cache_dir)), _tokenizers()]
     healthy = all(finding.state != "problem" for finding in findings)
     if as_json:
         print_json({"ok": healthy, "findings": findings, "gpus": found.devices})
@@ -122,6 +127,18 @@ def _try_import(report: Reporter, target: machine.Target) -> None:
     import_builder(target)
 
 
+def _tokenizers() -> Finding:
+    """A single file has none, so generating from one takes its family's."""
+    here = []
+    for alias, family in FAMILIES.items():
+        with contextlib.suppress(Error):
+            here += [alias] if Repository(family.repository, "main").snapshot(Needs(tokenizers=True)) else []
+    if here:
+        return Finding("tokenizers", "ok", f"on this machine for {', '.join(here)}")
+    detail = "none on this machine. Generating from a single file will fetch one from the Hub"
+    return Finding("tokenizers", "note", detail, "With no network, give --tokenizer DIR")
+
+
 def _cache(store: Store) -> Iterator[Finding]:
     existing = store.existing_ancestor()
     if existing.is_dir() and os.access(existing, os.W_OK):
@@ -134,6 +151,15 @@ def _cache(store: Store) -> Iterator[Finding]:
             f"{store.folder} is not writable, so nothing can be built",
             "trt-build MODEL --cache-dir DIR",
         )
+    if (limit := store.standing_limit()) is None:
+        yield Finding(
+            "cache limit",
+            "note",
+            f"none; it holds {format_bytes(size_of(store.blobs))}",
+            "trt-build gc --set-limit 50GB",
+        )
+    else:
+        yield Finding("cache limit", "ok", f"{format_bytes(limit)}; it holds {format_bytes(size_of(store.blobs))}")
     free = shutil.disk_usage(existing).free
     if free >= _ENOUGH_DISK:
         yield Finding("disk", "ok", f"{format_bytes(free)} free")

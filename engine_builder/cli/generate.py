@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import secrets
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +14,25 @@ from engine_builder.cli.output import print_json, print_table, progress, silence
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.core.writing import write_whole
-from engine_builder.generation.parameters import MOST_PROMPTS, Parameters
+from engine_builder.generation.parameters import MOST_PROMPTS, Parameters, seed_of
 from engine_builder.generation.selection import Selection
-from engine_builder.spec import LARGEST_SIDE, Size, parse_size
+from engine_builder.generation.tags import folders_near, with_tags
+from engine_builder.spec import Size, parse_size
 
 _FILE = click.Path(path_type=Path)
+_DEFAULT = ParameterSource.DEFAULT
 
 
 @click.command()
 @click.option("--prompt", "prompts", multiple=True, required=True, help=f"Repeat it for up to {MOST_PROMPTS} prompts.")
 @click.option("--negative-prompt", default="")
+@click.option("--literal", is_flag=True, help="Read prompts as plain text, with no (weights:1.2) or <lora:tags>.")
+@click.option("--models-dir", type=_FILE, envvar="TRT_BUILD_MODELS", help="A UI's folder, for files that prompts name.")
 @click.option("--size", metavar="WxH", help="Default: the size of --image, or the one the engines are tuned for.")
 @click.option("--steps", default=Parameters.steps, help="Default: 25, or what a FLUX or SD3 model was made for.")
 @click.option("--guidance", default=Parameters.guidance, help="Default: 7.5, or likewise. 1 or less turns it off.")
-@click.option("--seed", type=int, help="Of the first image; the others count up. Default: random.")
-@click.option(
-    "--scheduler", metavar="NAME", help="euler, euler-a, ddim, dpm++2m, unipc, ... or a diffusers class name."
-)
+@click.option("--seed", type=int, help="Of the first image; the others count up. Default, or -1: random.")
+@click.option("--scheduler", metavar="NAME", help='As UIs show it: "DPM++ 2M Karras", "Euler a", ... or a class name.')
 @click.option("--count", default=1, help="Images for each prompt.")
 @click.option("--clip-skip", default=0, help="CLIP layers to leave out, as in diffusers: 1 is what many UIs call 2.")
 @click.option("--image", type=_FILE, help="Start from this image.")
@@ -43,6 +44,8 @@ _FILE = click.Path(path_type=Path)
 @click.option(
     "--control-scale", "control_scales", type=float, multiple=True, help="One for each --control-image. Default: 1."
 )
+@click.option("--ip-image", type=_FILE, help="For the --ip-adapter.")
+@click.option("--ip-scale", type=float, help="Its strength. Default: 1.")
 @click.option("--upscale", default=1.0, help="Hires fix: enlarge by this, up to 4, and run a second pass.")
 @click.option("--upscale-strength", default=0.5, show_default=True, help="How much the second pass replaces.")
 @click.option(
@@ -58,33 +61,32 @@ def generate(
     as_json: bool,
     out: Path,
     size: str | None,
+    models_dir: Path | None,
     **given: Any,
 ) -> None:
     """Make images, building the engines first if need be."""
-    from engine_builder.generation.images import read_image
+    from engine_builder.generation.images import read_image, size_of
 
-    given["seed"] = secrets.randbelow(2**32) if given["seed"] is None else given["seed"]
-    given |= {name: read_image(given[name], name == "mask") for name in ("image", "mask") if given[name]}
+    given["seed"] = seed_of(given["seed"])
+    given |= {name: read_image(given[name], name == "mask") for name in ("image", "mask", "ip_image") if given[name]}
     given["control_images"] = [read_image(path) for path in given["control_images"]]
-    chosen = parse_size(size, "--size") if size else given["image"] and _size_of(given["image"])
-    Parameters(size=chosen or Size(8, 8), **given)  # refuse bad input before any slow work
+    chosen = parse_size(size, "--size") if size else given["image"] and size_of(given["image"])
+    params = Parameters(size=chosen or Size(8, 8), **given)  # refuse bad input before any slow work
+    options, params = with_tags(options, params, [models_dir] if models_dir else folders_near(options["model"]))
     stem = _output_stem(out)
     silence_libraries()
     with progress() as listener:
         report = Reporter(listener)
         selection = Selection(options, runtime, cache_dir, not no_build, report, weights_from)
         source = click.get_current_context().get_parameter_source
-        given |= {name: value for name, value in selection.defaults.items() if source(name) is ParameterSource.DEFAULT}
-        if chosen and not size:
-            chosen = _size_of(given["image"], selection.checkpoint.side_step)
-        params = Parameters(size=chosen or selection.default_size, **given)
+        params = selection.completed(params, [name for name in (*given, "size") if source(name) is not _DEFAULT])
         from engine_builder.generation.results import Run
 
         images = []
         engines = selection.engines_for([params])
         with engines.load(runtime, on_event=listener) as loaded:
-            run = Run(loaded, params)
-            for picture, png in run.pngs(selection.origin(engines), report):
+            run = Run(loaded, [(params, report)])
+            for _, picture, png in run.pngs(selection.origin(engines), report):
                 path = _save(png, stem, picture.seed if stem.suffix != ".png" else None)
                 images.append({"path": path, "prompt": picture.prompt, "seed": picture.seed})
             samples = run.timeline.samples()
@@ -100,15 +102,6 @@ def generate(
     )
     click.echo(f"{figures['images_per_second']:.3g} images a second" + (", on the CPU" if runtime == "onnx" else ""))
     return click.echo("\n".join(str(image["path"]) for image in images))
-
-
-def _size_of(image: Any, step: int = 8) -> Size:
-    if not step <= min(image.size) <= max(image.size) <= LARGEST_SIDE:
-        raise InputError(
-            f"The image is {image.width}x{image.height}, and sides are from {step} to {LARGEST_SIDE}. "
-            "Scale it with --size."
-        )
-    return Size(image.width // step * step, image.height // step * step)
 
 
 def _output_stem(out: Path) -> Path:

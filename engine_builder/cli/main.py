@@ -1,7 +1,9 @@
 """Choose the command, and turn errors into one message and an exit status."""
 
+import difflib
 import importlib
 import io
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -16,7 +18,9 @@ from engine_builder.core.errors import (
     is_out_of_memory,
     needing_packages,
 )
+from engine_builder.families.registry import FAMILIES
 
+_SYNONYMS = {"list": "ls", "remove": "rm", "delete": "rm", "clean": "gc", "prune": "gc", "run": "generate"}
 _COMMANDS = {name: name for name in ("build", "generate", "bench", "inspect", "selftest", "doctor", "verify", "serve")}
 _COMMANDS |= dict.fromkeys(("ls", "why", "rm", "pin", "gc"), "manage") | dict.fromkeys(
     ("bundle", "push", "pull", "keygen"), "share"
@@ -34,6 +38,9 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         is_build = args and args[0] not in (*_COMMANDS, "--help", "-h", "--version")
+        if is_build and args[0].isalpha() and args[0] not in FAMILIES and not os.path.exists(args[0]):
+            for name in difflib.get_close_matches(_SYNONYMS.get(args[0], args[0]).lower()[:100], _COMMANDS, 1, 0.7):
+                raise click.UsageError(f"{args[0]} is neither a command nor a model. Did you mean: trt-build {name}")
         return super().parse_args(ctx, ["build", *args] if is_build else args or ["--help"])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -49,13 +56,14 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="trt-build", prog_name="trt-build")
 def commands() -> None:
-    """Build TensorRT engines for Stable Diffusion, once, into a cache.
+    """Build TensorRT engines for Stable Diffusion and FLUX, once, into a cache.
 
     \b
       trt-build sd15 --min 256 --max 1024 --batch 16
       trt-build -f engines/sd15.toml
 
-    MODEL is sd15, sd21, sdxl, a Hub id, a diffusers folder, or a .safetensors or .ckpt file.
+    MODEL is an alias (sd15, sdxl, flux-dev, ...), a Hub id, a diffusers folder, or a .safetensors or .ckpt file.
+    Name several, or a UI's models folder, for the fewest plans that serve them all.
     """
 
 

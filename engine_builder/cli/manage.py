@@ -12,10 +12,10 @@ from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import size_of, sweep_blobs, unwanted_blobs
 from engine_builder.cli.options import common_options, spec_options
 from engine_builder.cli.output import print_json, print_result, print_table, printable, progress
-from engine_builder.core.errors import Error, InputError
+from engine_builder.core.errors import Error, InputError, needing_packages, without_secrets
 from engine_builder.core.units import format_bytes, parse_bytes, parse_seconds
 from engine_builder.core.writing import write_whole
-from engine_builder.resolve.listing import Listed, list_entries
+from engine_builder.resolve.listing import Listed, list_entries, list_remote
 from engine_builder.spec import Spec
 
 _ENTRIES = click.argument("names", nargs=-1, required=True, metavar="KEY|MODEL...")
@@ -23,23 +23,35 @@ _ENTRIES = click.argument("names", nargs=-1, required=True, metavar="KEY|MODEL..
 
 @click.command()
 @click.option("--all", "everything", is_flag=True, help="List graphs too.")
+@click.option("--remote", metavar="URL", help="List this remote instead.")
 @common_options
-def ls(everything: bool, cache_dir: str | None, as_json: bool) -> None:
+def ls(everything: bool, remote: str | None, cache_dir: str | None, as_json: bool) -> None:
     """List the cached plans, most recently used first."""
     store = Store(cache_dir)
-    rows = list_entries(store, graphs=everything)
+    if remote:
+        with needing_packages("remote"):
+            from engine_builder.remote.bucket import Bucket
+            from engine_builder.remote.stock_taking import manifests_in
+    rows = list_remote(manifests_in(Bucket(remote)), everything) if remote else list_entries(store, everything)
+    place = without_secrets(remote) if remote else store.folder
     if as_json:
-        return print_json({"cache": store.folder, "entries": rows})
+        return print_json({"remote" if remote else "cache": place, "entries": rows})
     if not rows:
-        return click.echo(f"There are no plans in {store.folder}.")
-    return print_table(
-        ("Key", "Model", "Part", "Ranges", "Target", "Size", "Last use (UTC)", "Notes"), map(_cells, rows)
-    )
+        return click.echo(f"There are no plans in {place}.")
+    when = "Pushed (UTC)" if remote else "Last use (UTC)"
+    return print_table(("Key", "Model", "Part", "Ranges", "Target", "Size", when, "Notes"), map(_cells, rows))
 
 
 def _cells(row: Listed) -> tuple[str, ...]:
     notes = [row.precision or row.kind, *(flag for flag in ("swappable", "pinned") if getattr(row, flag)), row.damage]
-    about = (row.key[:12], row.model, row.part, " + ".join(row.ranges), row.target, format_bytes(row.size))
+    about = (
+        row.key[:12],
+        " + ".join([row.model, *row.loras]),
+        row.part,
+        " + ".join(row.ranges),
+        row.target,
+        format_bytes(row.size),
+    )
     return *about, row.last_used[:16].replace("T", " "), ", ".join(filter(None, notes))
 
 
@@ -53,9 +65,11 @@ def why(options: dict[str, Any], cache_dir: str | None, as_json: bool) -> None:
     if as_json:
         return print_json({"engines": parts})
     for name, part in parts.items():
-        if part.differences:
+        if part.differences and not part.remote:
             click.echo(f"{name}: miss. The nearest entry is {str(part.nearest)[:12]}:")
             click.echo("\n".join(f"  {printable(str(difference))}" for difference in part.differences))
+            for note in part.reason.split(". ")[1:]:
+                click.echo(f"  {printable(note)}.")
         else:
             click.echo(
                 f"{name}: hit, {part.reason} ({str(part.key)[:12]})" if part.hit else f"{name}: miss, {part.reason}"
@@ -120,12 +134,14 @@ def pin(names: list[str], remove: bool, cache_dir: str | None, as_json: bool) ->
 @click.option("--max-size", metavar="50GB", help="Remove the least recently used until the cache fits.")
 @click.option("--older-than", metavar="30d", help="Remove what has not been used for this long.")
 @click.option("--set-limit", metavar="50GB|none", help="A standing --max-size, applied after every build and pull.")
+@click.option("--remote", metavar="URL", help="Collect this remote instead, by when each entry was last pushed.")
 @click.option("--dry-run", is_flag=True, help="Only show what would go.")
 @common_options
 def gc(
     max_size: str | None,
     older_than: str | None,
     set_limit: str | None,
+    remote: str | None,
     dry_run: bool,
     cache_dir: str | None,
     as_json: bool,
@@ -133,14 +149,20 @@ def gc(
     """Remove debris and damaged entries, and keep the cache within limits."""
     store = Store(cache_dir)
     age = None if older_than is None else parse_seconds(older_than, "--older-than")
+    if remote and set_limit is not None:
+        raise InputError("--set-limit is for the cache. For a remote, run gc with --max-size from time to time.")
     if set_limit is None:
-        limit = store.standing_limit()
+        limit = None if remote else store.standing_limit()
     else:
         limit = None if set_limit.lower() == "none" else parse_bytes(set_limit, "--set-limit")
     most = limit if max_size is None else parse_bytes(max_size, "--max-size")
     if set_limit is not None and not dry_run:
         write_whole(store.limit, b"" if limit is None else b"%d\n" % limit)
-    result = collect(store, most, age, dry_run)
+    if remote:
+        with needing_packages("remote"):
+            from engine_builder.remote.bucket import Bucket
+            from engine_builder.remote.stock_taking import collect_remote
+    result = collect_remote(Bucket(remote), most, age, dry_run) if remote else collect(store, most, age, dry_run)
     if as_json:
         return print_json(msgspec.structs.asdict(result) | {"limit_bytes": limit, "dry_run": dry_run})
     for key in result.removed:

@@ -1,10 +1,12 @@
-"""``trt-build -f matrix.toml``, and the same under ``push`` and ``pull``."""
+"""``trt-build -f matrix.toml``, the same under ``push`` and ``pull``, and a folder of models."""
 
 import contextlib
 import functools
 import os
 import sys
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,12 +14,13 @@ import msgspec
 
 from engine_builder.cache.store import Store
 from engine_builder.cli.output import print_json, print_table, printable, progress, silence_libraries
-from engine_builder.core.errors import CacheMissError, Error, needing_packages
+from engine_builder.core.errors import CacheMissError, Error, InputError, needing_packages
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute
 from engine_builder.core.units import format_bytes
 from engine_builder.matrix.combinations import expand
 from engine_builder.matrix.distinct import Actions, DistinctPart, ensure_part
+from engine_builder.matrix.scan import combinations_for, scan
 from engine_builder.matrix.survey import local_target, survey, with_own_key
 from engine_builder.resolve.pool import side_by_side
 
@@ -29,9 +32,19 @@ def run_matrix(
     as_json: bool,
     address: str | None = None,
     patience: float = 0,
+    names: Sequence[str] = (),
 ) -> int:
-    combinations = expand(options)
+    """``names`` are models and folders of them, in place of a recipe's."""
     store = Store(cache_dir)
+    found = scan(names, store.memo)
+    if found and not as_json:
+        print_table(("File", "Is", "About"), [(_short(each.path, names), each.kind, each.detail) for each in found])
+        click.echo()
+    combinations = combinations_for(found, {"swappable": True} | options, store.memo) if names else expand(options)
+    if not combinations:
+        raise InputError(
+            f"There is no model to build in {', '.join(names)}, and no model_index.json of a diffusers folder."
+        )
     cluster = None
     if actions.push:
         actions = msgspec.structs.replace(actions, sign_key=actions.sign_key and str(absolute(actions.sign_key)))
@@ -56,12 +69,19 @@ def run_matrix(
             report("note", printable(missing[number].label), message=f"{outcome.status} ({done} of {len(missing)})")
     counts = {"built": 0, "cached": 0, "failed": 0} | Counter(part.outcome.status for part in distinct)
     if as_json:
-        print_json({"parts": [_json(part) for part in distinct], "counts": counts})
+        print_json(
+            {"parts": [_json(part) for part in distinct], "counts": counts} | ({"files": found} if names else {})
+        )
     else:
         _print(distinct, counts)
-    if counts["failed"]:
+    if counts["failed"] or any(each.kind == "bad" for each in found):
         return Error.exit_status
     return CacheMissError.exit_status if "missing" in counts and not actions.dry_run else 0
+
+
+def _short(path: str, names: Sequence[str]) -> str:
+    inside = Path(path).is_relative_to(absolute(names[0])) and len(names) == 1
+    return os.path.relpath(path, absolute(names[0])) if inside else path
 
 
 def _json(part: DistinctPart) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from engine_builder.cli.output import progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.families.registry import PARTS
@@ -70,9 +72,11 @@ _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
     _flag("--exact", "Do not accept a cached plan that only covers these ranges."),
     click.option("--precision", metavar="|".join(PRECISIONS), help="Default: chosen for each part."),
     _flag("--swappable", "Plans that take weights at load, and serve every fine-tune."),
+    _flag("--baked", "Plans that hold their weights. The default, unless TRT_BUILD_SWAPPABLE=1."),
     _flag("--split-weights", "Leaner swappable plans, which take some weights in halves."),
     click.option("--parts", metavar="A,B", help=f"Only these, of: {', '.join(PARTS)}."),
     click.option("--revision", metavar="NAME", help="Branch, tag or commit of a Hub model."),
+    _flag("--refresh", "First bring the copy of a Hub model up to date."),
     click.option("--vae", metavar="PATH", help="Another VAE: a folder or a file."),
     click.option(
         "--text-encoder",
@@ -108,11 +112,32 @@ _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
 ]
 
 
+def _prefers_swappable(options: dict[str, Any]) -> bool:
+    """A bundle is what it was built as."""
+    value = os.environ.get("TRT_BUILD_SWAPPABLE", "").strip().lower()
+    if value not in ("", "0", "false", "no", "1", "true", "yes"):
+        raise InputError(f"TRT_BUILD_SWAPPABLE must be 1 or 0, not {value[:80]!r}.")
+    if value not in ("1", "true", "yes"):
+        return False
+    from engine_builder.bundle.index import is_bundle
+
+    return not is_bundle(options.get("model", ""))
+
+
+def _refresh(options: dict[str, Any], dry_run: bool) -> None:
+    from engine_builder import api
+
+    if dry_run or "matrix" in options or "model" not in options:
+        raise InputError("--refresh downloads one model, so it goes with neither --dry-run nor a matrix.")
+    with progress() as listener:
+        api.refresh(Spec(**options), on_event=listener)
+
+
 def spec_options(command: Command, model_required: bool = True, matrix: bool = False) -> Command:
     """Give a command MODEL and every option of a ``Spec``. It receives those that were set, as ``options``."""
 
     @functools.wraps(command)
-    def collect(recipe: Path | None, **given: Any) -> Any:
+    def collect(recipe: Path | None, baked: bool | None, refresh: bool | None, **given: Any) -> Any:
         options: dict[str, Any] = {}
         typed = {field.name: given.pop(field.name) for field in dataclasses.fields(Spec)}
         typed = {name: value for name, value in typed.items() if value not in (None, ())}
@@ -136,6 +161,14 @@ def spec_options(command: Command, model_required: bool = True, matrix: bool = F
                 if recipe
                 else "Name a model, as in: trt-build sd15"
             )
+        if baked and typed.get("swappable"):
+            raise InputError("Give --baked or --swappable, but not both.")
+        if baked:
+            options["swappable"] = False
+        elif "swappable" not in options and options and _prefers_swappable(options):
+            options["swappable"] = True
+        if refresh:
+            _refresh(options, given.get("dry_run", False))
         return command(options=options, **given)
 
     decorated: Command = collect

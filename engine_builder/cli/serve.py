@@ -18,7 +18,15 @@ from engine_builder.server.configuration import Configuration
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
 @click.option("--token", envvar="TRT_BUILD_TOKEN", help="What clients must send. Prefer TRT_BUILD_TOKEN.")
 @click.option("--models-dir", type=click.Path(path_type=Path), help="The models, LoRAs and bundles to serve.")
-@click.option("--allow-hub", multiple=True, metavar="OWNER/NAME", help="Hub ids to serve. Repeatable; * is a wildcard.")
+@click.option("--allow-hub", multiple=True, metavar="OWNER/NAME[@REVISION]", help="Repeatable; * is a wildcard.")
+@click.option("--preload", multiple=True, metavar="MODEL", help="Load it at start, building if need be. Repeatable.")
+@click.option(
+    "--batch", type=click.IntRange(1, 64), default=Configuration.batch, help="For plans that /generate builds."
+)
+@click.option(
+    "--grace", type=click.FloatRange(0, 3600), default=Configuration.grace, help="Seconds to finish after SIGTERM."
+)
+@click.option("--build-memory", metavar="16GB", help="What all builds may take together. Default: what is free.")
 @click.option("--max-builds", type=click.IntRange(1, 64), default=1, help="Builds that run at once.")
 @click.option("--max-queue", type=click.IntRange(0), default=32, help="Builds that may wait, and generations too.")
 @click.option("--max-loaded", type=click.IntRange(1), default=2, help="Sets of engines kept in memory.")

@@ -6,11 +6,13 @@ from typing import Any
 import click
 
 from engine_builder import api
+from engine_builder.bundle.index import is_bundle
+from engine_builder.bundle.read import check_bundle
 from engine_builder.cache.inventory import inventory
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import sweep_blobs
 from engine_builder.cli.options import building_options, runtime_option, spec_options
-from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
+from engine_builder.cli.output import print_json, print_result, print_table, progress, silence_libraries
 from engine_builder.core.errors import InputError
 from engine_builder.spec import Spec
 from engine_builder.target.fit import gpu_to_run_on
@@ -32,13 +34,23 @@ def verify(
     as_json: bool,
 ) -> int:
     """Check every cached file against its digest, or a model's numbers."""
+    if options.keys() == {"model"} and not (numerics or repair) and is_bundle(options["model"]):
+        return _bundle(options["model"], as_json)
     if numerics != ("model" in options) or (numerics and repair):
         raise InputError(
-            "Use `trt-build verify [--repair]` for the whole cache, or `trt-build verify MODEL --numerics`."
+            "Use `trt-build verify [--repair]` for the whole cache, `trt-build verify BUNDLE`, "
+            "or `trt-build verify MODEL --numerics`."
         )
     if numerics:
         return _numerics(Spec(**options), runtime, cache_dir, no_build, as_json)
     return _files(Store(cache_dir), repair, as_json)
+
+
+def _bundle(path: str, as_json: bool) -> int:
+    count, damaged = check_bundle(path)
+    lines = [*damaged.values(), f"{count} files checked, {len(damaged)} damaged."]
+    print_result(as_json, {"checked": count, "damaged": damaged, "skipped": {}, "removed": []}, "\n".join(lines))
+    return int(bool(damaged))
 
 
 def _files(store: Store, repair: bool, as_json: bool) -> int:

@@ -1,10 +1,11 @@
 """Files: which one this is, reading one as JSON, and writing one whole or not at all."""
 
+import difflib
 import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -13,6 +14,7 @@ import msgspec
 from engine_builder.core.errors import InputError, needing_packages
 
 T = TypeVar("T")
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 LARGEST_CONFIG = 16_000_000
 
 
@@ -64,6 +66,32 @@ def names_in(folder: Path) -> list[str]:
         return sorted(os.listdir(folder))
     except OSError:
         return []
+
+
+def walk(top: Path, is_whole: Callable[[Path], bool] = lambda folder: False) -> Iterator[Path]:
+    """Files, and the folders that count as one thing. Links are followed, once, and hidden names left out."""
+    seen = set()
+    waiting = [top]
+    while waiting:
+        path = waiting.pop()
+        if not os.path.isdir(path) or is_whole(path):
+            yield path
+        elif (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            waiting += [path / name for name in reversed(names_in(path)) if not name.startswith(".")]
+
+
+def nearest_path(typed: str) -> str | None:
+    """The path that exists and is spelled most like this one, if any is near."""
+    path = Path()
+    for name in Path(typed).expanduser().parts:
+        if not os.path.lexists(path / name):
+            names = {each: each for each in names_in(path)} | {os.path.splitext(n)[0]: n for n in names_in(path)}
+            if not (near := difflib.get_close_matches(name[:255], names, 1, 0.8)):
+                return None
+            name = names[near[0]]
+        path /= name
+    return str(path) if os.path.exists(path) else None
 
 
 def read_at_most(path: Path, most: int, kind: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Textual inversions. A tokenizer carries the vectors of the tokens that were added to it, and each call brings its own.
+"""Textual inversions. A tokenizer carries the vectors of the tokens added to it, and each call brings those it uses.
 
 As in diffusers, one with several vectors is the tokens ``name``, ``name_1``, ``name_2`` and so on.
 """

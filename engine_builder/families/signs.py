@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 
 _TRANSFORMER = r"(double|joint|single_transformer)_blocks\.|pos_embed\.proj\."
+_LORA = r"lora[12]?[._](linear_layer\.)?(down|up|A|B)\b|hada_w1|lokr_w1|oft_blocks|\.diff$|\.a1\.weight$"
 _SIGNS = {
     r"^lora_controlnet$": "a Control-LoRA, which is not supported",
-    r"lora[12]?[._](linear_layer\.)?(down|up|A|B)\b|hada_w1|lokr_w1|oft_blocks|\.diff$|\.a1\.weight$": "a LoRA. Give it with --lora, beside a model",
+    _LORA: "a LoRA. Give it with --lora, beside a model",
     r"distilled_guidance_layer\.": "Chroma, which is not supported",
     r"controlnet_(single_)?blocks\.|pos_embed_input\.": "a ControlNet for FLUX or SD3, which is not supported",
     r"\.quant_state\.bitsandbytes|\.absmax$": "quantized as NF4 by bitsandbytes, which is not supported",

@@ -13,7 +13,7 @@ Run = Callable[[torch.Tensor], torch.Tensor]
 def in_tiles(
     run: Run, given: torch.Tensor, tile: int, least: tuple[int, int], cell: int, decodes: bool
 ) -> torch.Tensor:
-    """``tile`` and the ``least`` height and width that ``run`` takes are in pixels. A latent covers ``cell`` of those."""
+    """In pixels: the ``tile``, the ``least`` height and width that ``run`` takes, and the ``cell`` of one latent."""
     inside, outside = (cell, 1) if decodes else (1, cell)
 
     def on_tile(piece: torch.Tensor) -> torch.Tensor:
@@ -34,4 +34,7 @@ def in_tiles(
         encoder=on_tile,
         decoder=on_tile,
     )
-    return AutoencoderKL.tiled_decode(vae, given).sample if decodes else AutoencoderKL._tiled_encode(vae, given)
+    whole: torch.Tensor = (
+        AutoencoderKL.tiled_decode(vae, given)[0] if decodes else AutoencoderKL._tiled_encode(vae, given)
+    )
+    return whole

@@ -1,12 +1,11 @@
 """Make images with a diffusers pipeline, timing each part."""
 
 import dataclasses
-import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -57,46 +56,81 @@ def generate(
     generator: ImageGenerator, params: Parameters, timeline: Timeline, report: Reporter = SILENT
 ) -> Iterator[Picture]:
     """Pictures as each batch is done. Every call has its own pipeline and scheduler, so threads need no lock."""
+    for _, picture in generate_together(generator, [(params, report)], timeline, report):
+        yield picture
+
+
+class _Wanted(NamedTuple):
+    order: int
+    seed: int
+    prompt: str
+    tokens: int
+
+
+def generate_together(
+    generator: ImageGenerator, orders: Sequence[tuple[Parameters, Reporter]], timeline: Timeline, report: Reporter
+) -> Iterator[tuple[int, Picture]]:
+    """Each picture with the number of its order. Their ``shared`` parameters must be equal."""
 
     def timed(part: str, tensors: Mapping[str, Any]) -> Any:
         with timeline.span(part):
             return generator.parts.call(part, tensors)
 
     def pipeline(task: str) -> Any:
-        return stock_pipeline(
-            parts, task, generator.tokenizers, bool(params.control_images), _scheduler(parts.checkpoint, params)
-        )
+        controlled = bool(params.control_images)
+        return stock_pipeline(parts, task, generator.tokenizers, controlled, _scheduler(parts.checkpoint, params))
+
+    def encode(own: Parameters, run: list[_Wanted]) -> dict[str, Any]:
+        prompts = [own.written(each.prompt, family.WEIGHS) for each in run]
+        negative = own.written(own.negative_prompt, family.WEIGHS) if own.guided else None
+        return dict(family.conditions(parts, generator.tokenizers, prompts, negative, run[0].tokens, own.clip_skip))
 
     parts = dataclasses.replace(generator.parts, call=timed)
+    params = orders[0][0]
     check_parameters(parts.checkpoint, params)
     family = parts.checkpoint.family.pipeline()
-    ignored = family.unheeded(
-        parts.checkpoint, generator.tokenizers, params.prompts, params.negative_prompt, params.guidance
-    )
-    for warning in (*params.unheeded(), *ignored):
-        report.warn(warning)
+    wanted = [each for number, order in enumerate(orders) for each in _wanted(generator, number, *order)]
+    if len(orders) > 1:
+        wanted.sort(key=lambda each: each.tokens)
     pipe = pipeline(params.task)
-    encode = functools.partial(family.conditions, parts, generator.tokenizers)
-    negative = params.negative_prompt if params.guided else None
-    tokens = {prompt: _tokens(generator, params, prompt, report) for prompt in params.prompts}
-    wanted = list(enumerate((prompt for prompt in params.prompts for _ in range(params.count)), params.seed))
     # Padding a prompt with empty chunks would change its image, so a batch holds prompts of one length.
-    for length, alike in itertools.groupby(wanted, key=lambda item: tokens[item[1]]):
+    for _, alike in itertools.groupby(wanted, key=lambda each: each.tokens):
         group = list(alike)
         for batch in (group[start : start + generator.batch] for start in range(0, len(group), generator.batch)):
             report("started", stage="generate", message=f"{len(batch)} of {len(wanted)} images")
             with timeline.span("total"):
-                conditions = encode([prompt for _, prompt in batch], negative, length, params.clip_skip)
-                generators = [torch.Generator().manual_seed(seed) for seed, _ in batch]
+                runs = itertools.groupby(batch, key=lambda each: each.order)
+                conditions = _joined([encode(orders[number][0], list(run)) for number, run in runs])
+                generators = [torch.Generator().manual_seed(each.seed) for each in batch]
                 images = _sample(pipe, params, [params.image] * len(batch), conditions, generators, report)
                 if params.upscale > 1:
                     second = params.second_pass(images[0], parts.checkpoint.side_step)
                     images = _sample(pipeline("img2img"), second, images, conditions, generators, report)
             report("finished", stage="generate")
-            yield from (
-                Picture(image, prompt, seed, pipe.scheduler)
-                for image, (seed, prompt) in zip(images, batch, strict=True)
-            )
+            for image, each in zip(images, batch, strict=True):
+                yield each.order, Picture(image, each.prompt, each.seed, pipe.scheduler)
+
+
+def _wanted(generator: ImageGenerator, number: int, params: Parameters, report: Reporter) -> list[_Wanted]:
+    checkpoint = generator.parts.checkpoint
+    family = checkpoint.family.pipeline()
+    ignored = family.unheeded(checkpoint, generator.tokenizers, params.prompts, params.negative_prompt, params.guidance)
+    for warning in (*params.unheeded(family.WEIGHS), *ignored):
+        report.warn(warning)
+    tokens = {prompt: _tokens(generator, params, prompt, report) for prompt in params.prompts}
+    prompts = (prompt for prompt in params.prompts for _ in range(params.count))
+    return [_Wanted(number, seed, prompt, tokens[prompt]) for seed, prompt in enumerate(prompts, params.seed)]
+
+
+def _joined(pieces: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A pipeline's arguments for several runs of prompts."""
+    joined = dict(pieces[0])
+    for name, first in joined.items():
+        if isinstance(first, torch.Tensor):
+            joined[name] = torch.cat([each[name] for each in pieces])
+        elif isinstance(first, list):
+            joined[name] = [item for each in pieces for item in each[name]]
+    return joined
 
 
 def _scheduler(checkpoint: Checkpoint, params: Parameters) -> Any:
@@ -112,7 +146,7 @@ def _scheduler(checkpoint: Checkpoint, params: Parameters) -> Any:
 def _tokens(generator: ImageGenerator, params: Parameters, prompt: str, report: Reporter) -> int:
     family = generator.parts.checkpoint.family.pipeline()
     texts = [prompt, params.negative_prompt] if params.guided else [prompt]
-    needed: int = family.tokens_needed(generator.tokenizers, texts)
+    needed: int = family.tokens_needed(generator.tokenizers, list(map(params.written, texts)))
     most = generator.tokens.max
     if needed > most:
         way = f"To use all of it, build with --tokens {needed}."
@@ -129,6 +163,9 @@ def check_parameters(checkpoint: Checkpoint, params: Parameters) -> None:
         near = Size(*(max(step, side // step * step) for side in params.size))
         raise InputError(f"{checkpoint.family.title} takes sides in multiples of {step}. Use --size {near}.")
     check_steps(_scheduler(checkpoint, params), params.steps)
+    if params.ip_image is not None and not checkpoint.image_encoder:
+        lacking = "its --image-encoder" if checkpoint.image_projection else "an --ip-adapter"
+        raise InputError(f"--ip-image needs {lacking}.")
     if params.control_images and len(params.control_images) != len(checkpoint.controlnets):
         raise InputError(
             "Give one --control-image for each --controlnet: "
@@ -161,6 +198,9 @@ def _sample(
         scales = [float(scale) for scale in params.control_scales] or [1.0] * len(params.control_images)
         inputs["image" if params.image is None else "control_image"] = controls if len(controls) > 1 else controls[0]
         inputs["controlnet_conditioning_scale"] = scales if len(controls) > 1 else scales[0]
+    if params.ip_image is not None:
+        pipe.set_ip_adapter_scale(1.0 if params.ip_scale is None else params.ip_scale)
+        inputs["ip_adapter_image"] = params.ip_image
     output = pipe(
         **conditions,
         **inputs,

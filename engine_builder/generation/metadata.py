@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from PIL import PngImagePlugin
 
-from engine_builder.families.family import Checkpoint, Model
+from engine_builder.families.family import AnyLora, Checkpoint, Model
 from engine_builder.generation.generator import Picture
 from engine_builder.generation.parameters import Parameters
 from engine_builder.pipelines.loaded import Loaded
@@ -70,15 +70,17 @@ def png_bytes(picture: Picture, params: Parameters, origin: Origin, loaded: Load
 def _words(picture: Picture, params: Parameters) -> list[str]:
     """The options that make this one image alone."""
     options = [("prompt", picture.prompt), ("seed", picture.seed), ("size", params.size)]
-    options += [(name, getattr(params, name)) for name in (*_PLAIN, "scheduler", "strength")]
+    options += [(name, getattr(params, name)) for name in (*_PLAIN, "scheduler", "strength", "ip_scale")]
     options += [("control_scale", scale) for scale in params.control_scales]
     images = [
         ("image", params.image),
         ("mask", params.mask),
+        ("ip_image", params.ip_image),
         *(("control_image", each) for each in params.control_images),
     ]
     options += [(name, image.info.get("name", f"{name}.png")) for name, image in images if image is not None]
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options if value is not None]
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in options if value is not None]
+    return words + ["--literal"] * params.literal
 
 
 def _for_uis(picture: Picture, params: Parameters, model: Model, checkpoint: Checkpoint) -> str:
@@ -87,7 +89,7 @@ def _for_uis(picture: Picture, params: Parameters, model: Model, checkpoint: Che
     kind = type(picture.scheduler).__name__
     sampler = _SAMPLERS.get(kind, kind.removesuffix("Scheduler"))
     if sampler == "DPM++ 2M" and str(config.get("algorithm_type")).startswith("sde"):
-        sampler += " SDE"
+        sampler = f"DPM++ {config['solver_order']}M SDE" + " Heun" * (config["solver_type"] == "heun")
     fields: dict[str, Any] = {"Steps": params.steps, "Sampler": sampler}
     taken = inspect.signature(type(picture.scheduler).__init__).parameters
     for schedule in ("karras", "exponential", "beta"):
@@ -112,14 +114,20 @@ def _for_uis(picture: Picture, params: Parameters, model: Model, checkpoint: Che
     fields["RNG"] = "CPU"
     # Those words would mark the start of the negative prompt. CLIP does not read case.
     prompt, negative = (
-        text.replace("Negative prompt:", "negative prompt:") for text in (picture.prompt, params.negative_prompt)
+        params.written(text).replace("Negative prompt:", "negative prompt:")
+        for text in (picture.prompt, params.negative_prompt)
     )
-    lines = [" ".join([prompt, *(f"<lora:{_stem(lora.path)}:{lora.strength:g}>" for lora in model.loras)])]
+    lines = [" ".join([prompt, *map(_tag, model.loras)])]
     if negative:
         lines.append(f"Negative prompt: {negative}")
     return "\n".join(
         [*lines, ", ".join(f"{name}: {_quoted(value)}" for name, value in fields.items() if value is not None)]
     )
+
+
+def _tag(lora: AnyLora) -> str:
+    strengths = dict.fromkeys(f"{each:g}" for each in (lora.text_strength, lora.strength))
+    return f"<lora:{_stem(lora.path)}:{':'.join(strengths)}>"
 
 
 def _stem(name: str) -> str:

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import re
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import as_text
+from engine_builder.families.prompts import BREAK, STATED_WEIGHT, escaped
 from engine_builder.spec import LARGEST_BATCH, Size, check_number, parse_size
 
 MOST_PROMPTS = 16
@@ -16,10 +18,15 @@ LONGEST_PROMPT = 10_000
 LONGEST_SCHEDULER = 100
 MOST_STEPS = 500
 LARGEST_SEED = 2**63 - 2048
-_UI_SYNTAX = re.compile(
-    r"<(?:lora|lyco|hypernet):[^<>]*>|\([^()]*: ?-?[\d.]+ ?\)|\(\([^()]*\)\)"
-    r"|\[[^\[\]]*: ?[\d.]+\]|\bBREAK\b|\bembedding:\S"
+_UNREAD = re.compile(
+    r"<(?:lora|lyco|hypernet):[^<>]*>|\[[^\[\]]*: ?[\d.]+\]|\[[^\[\]|]*\|[^\[\]]*\]|\bembedding:\S+|\bAND\b"
 )
+"""What UIs give a meaning, and is only text by the time that it is here."""
+
+
+def seed_of(given: int | None) -> int:
+    """UIs write -1 for a random one."""
+    return secrets.randbelow(2**32) if given is None or given == -1 else given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,10 @@ class Parameters:
     upscale: float = 1.0
     """Hires fix: above 1, each image is enlarged and goes through a second pass."""
     upscale_strength: float = 0.5
+    literal: bool = False
+    """Whether the prompts are plain text, with no weights or tags."""
+    ip_image: Any = None
+    ip_scale: float | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.prompts) <= MOST_PROMPTS:
@@ -71,6 +82,8 @@ class Parameters:
             raise InputError("Give one --control-scale for each --control-image, or none.")
         if not all(0 <= scale <= 10 for scale in self.control_scales):
             raise InputError("--control-scale must be from 0 to 10.")
+        if self.ip_scale is not None and (self.ip_image is None or not -10 <= self.ip_scale <= 10):
+            raise InputError("--ip-scale must be from -10 to 10, and needs an --ip-image.")
         if not 1 <= self.upscale <= 4:
             raise InputError(f"--upscale must be from 1 to 4, not {self.upscale}.")
         if self.upscale > 1:
@@ -83,16 +96,17 @@ class Parameters:
         size = parse_size([round(side * self.upscale / step) * step for side in self.size], "The upscaled size")
         return dataclasses.replace(self, size=size, image=image, strength=self.upscale_strength, upscale=1.0)
 
-    def unheeded(self) -> Iterator[str]:
+    def written(self, text: str, weighs: bool = True) -> str:
+        """For a family that reads weights in a prompt, or does not."""
+        return escaped(text) if self.literal and weighs else text
+
+    def unheeded(self, weighs: bool = True) -> Iterator[str]:
         """What was given, and will not do what it seems to."""
-        for text in (*self.prompts, self.negative_prompt):
-            if match := _UI_SYNTAX.search(text):
-                way = (
-                    "Give a LoRA with --lora FILE:STRENGTH."
-                    if match[0].startswith("<")
-                    else "Prompts have no syntax here."
-                )
-                yield f"{match[0][:80]!r} in a prompt is read as plain text. {way}"
+        for text in () if self.literal else (*self.prompts, self.negative_prompt):
+            if match := _UNREAD.search(text):
+                yield f"{match[0][:80]!r} in a prompt is read as plain text. If you mean that, add --literal."
+            if not weighs and (match := STATED_WEIGHT.search(text) or re.search(rf"\b{BREAK}\b", text)):
+                yield f"{match[0][:80]!r} in a prompt is read as plain text, as this model takes no weights or chunks."
         if self.negative_prompt and not self.guided:
             yield "--negative-prompt does nothing with a --guidance of 1 or less."
         if self.upscale == 1 and self.upscale_strength != Parameters.upscale_strength:
@@ -100,6 +114,13 @@ class Parameters:
 
     def sizes(self, step: int) -> list[Size]:
         return [self.size, self.second_pass(self.size, step).size] if self.upscale > 1 else [self.size]
+
+    @property
+    def shared(self) -> "Parameters | None":
+        """What must be equal for images to be made in one batch. None for those that have images of their own."""
+        if self.image is not None or self.ip_image is not None or self.control_images:
+            return None
+        return dataclasses.replace(self, prompts=("",), negative_prompt="", seed=0, count=1, literal=False)
 
     @property
     def task(self) -> str:

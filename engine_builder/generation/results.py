@@ -1,10 +1,10 @@
 """Images as PNG files, and the time that they took."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from engine_builder.core.events import Reporter
-from engine_builder.generation.generator import ImageGenerator, Picture, generate
+from engine_builder.generation.generator import ImageGenerator, Picture, generate_together
 from engine_builder.generation.metadata import Origin, png_bytes
 from engine_builder.generation.parameters import Parameters
 from engine_builder.pipelines.loaded import Loaded
@@ -12,17 +12,18 @@ from engine_builder.runtime.timeline import Timeline
 
 
 class Run:
-    def __init__(self, loaded: Loaded, params: Parameters) -> None:
+    def __init__(self, loaded: Loaded, orders: Sequence[tuple[Parameters, Reporter]]) -> None:
         self._loaded = loaded
-        self._parameters = params
+        self._orders = orders
         self.timeline = Timeline(loaded._runtime.gpu)
 
-    def pngs(self, origin: Origin, report: Reporter) -> Iterator[tuple[Picture, bytes]]:
-        for picture in generate(ImageGenerator.of(self._loaded), self._parameters, self.timeline, report):
-            yield picture, png_bytes(picture, self._parameters, origin, self._loaded)
+    def pngs(self, origin: Origin, report: Reporter) -> Iterator[tuple[int, Picture, bytes]]:
+        """Each with the number of its order."""
+        for number, picture in generate_together(ImageGenerator.of(self._loaded), self._orders, self.timeline, report):
+            yield number, picture, png_bytes(picture, self._orders[number][0], origin, self._loaded)
 
     def figures(self) -> dict[str, Any]:
         """Once all are made. ``total`` is the span that ``bench`` reports as end to end."""
         seconds = {stage: sum(times) for stage, times in self.timeline.samples().items()}
-        rate = len(self._parameters.prompts) * self._parameters.count / seconds["total"]
+        rate = sum(len(params.prompts) * params.count for params, _ in self._orders) / seconds["total"]
         return {"runtime": self._loaded.runtime, "seconds": seconds, "images_per_second": rate}

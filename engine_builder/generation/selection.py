@@ -1,7 +1,8 @@
 """Engines for some images, where the user has said what to draw and not which ranges to build."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from engine_builder import api
@@ -9,7 +10,7 @@ from engine_builder.api import Engines
 from engine_builder.bundle.index import is_bundle
 from engine_builder.bundle.read import open_bundle
 from engine_builder.cache.store import Store
-from engine_builder.core.errors import InputError
+from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import Reporter
 from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.parameters import Parameters
@@ -23,6 +24,9 @@ from engine_builder.target.fit import gpu_to_run_on
 
 if TYPE_CHECKING:
     from engine_builder.generation.metadata import Origin
+
+_REFINED = 0.3
+"""The share of an image that a refiner replaces by default, as in diffusers."""
 
 
 class Selection:
@@ -63,13 +67,24 @@ class Selection:
         family = self.checkpoint.family
         return profiles_for(self.checkpoint.networks[family.DENOISER], spec, family.sides)
 
-    @property
-    def defaults(self) -> dict[str, Any]:
-        """The model's own, for the parameters that a user leaves out."""
-        return {"steps": self.checkpoint.settings.steps, "guidance": self.checkpoint.settings.guidance}
+    def completed(self, params: Parameters, given: Collection[str]) -> Parameters:
+        """With the model's own values for the parameters that are not ``given``."""
+        from engine_builder.generation.images import size_of
+
+        own: dict[str, Any] = {"steps": self.checkpoint.settings.steps, "guidance": self.checkpoint.settings.guidance}
+        if "size" not in given:
+            own["size"] = size_of(params.image, self.checkpoint.side_step) if params.image else self.default_size
+        if self.checkpoint.family.refines and params.task == "img2img":
+            own["strength"] = _REFINED
+        return dataclasses.replace(params, **{name: value for name, value in own.items() if name not in given})
 
     def find(self, spec: Spec) -> Engines | None:
-        return api.find(spec, self._cache_dir, on_event=self._report.listener)
+        """In the cache, or else in the remote."""
+        engines = api.find(spec, self._cache_dir, on_event=self._report.listener)
+        if engines is None and spec.remote:
+            with contextlib.suppress(CacheMissError):
+                return api.ensure(spec, self._cache_dir, on_event=self._report.listener, build=False)
+        return engines
 
     def ensure(self, spec: Spec) -> Engines:
         return api.ensure(spec, self._cache_dir, on_event=self._report.listener, build=self._build)
@@ -93,9 +108,11 @@ class Selection:
                     "--controlnet does nothing without a --control-image. Give one for each, or leave it out."
                 )
             self._report.warn("The bundle's --controlnet is not used, since there is no --control-image.")
+        if self.spec.ip_adapter and any(params.ip_image is None for params in cases):
+            raise InputError("--ip-adapter does nothing without an --ip-image. Give one, or leave it out.")
         if self.bundle:
             return self.bundle
-        texts = [text for params in cases for text in (*params.prompts, params.negative_prompt)]
+        texts = [params.written(text) for params in cases for text in (*params.prompts, params.negative_prompt)]
         needed = self.checkpoint.family.pipeline().tokens_needed(self.tokenizers(), texts)
         tokens = self.spec.tokens if self._tokens_given else min(needed, MOST_TOKENS)
         spec = dataclasses.replace(self.spec, **changes)
@@ -133,6 +150,8 @@ class Selection:
         white = Image.new("RGB", size, "white")
         inpaints = self.checkpoint.family.pipeline().needs_mask(self.checkpoint)
         start: dict[str, Any] = {"image": white, "mask": white} if inpaints else {}
+        start |= {"image": white, "strength": 1.0} if self.checkpoint.family.refines else {}
+        start |= {"ip_image": white} if self.spec.ip_adapter else {}
         return Parameters(
             prompts=["a lighthouse at dusk"],
             size=size,

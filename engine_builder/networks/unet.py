@@ -64,7 +64,7 @@ class Denoiser(Network, frozen=True):
         "projection_class_embeddings_input_dim",
     )
     AXES = ("batch", "width", "height", "tokens")
-    SHARED_INPUTS = ("timestep",)
+    SHARED_INPUTS = ("timestep", "image_scale")
     GATED = True
     BLOCKS = ("BasicTransformerBlock",)
 
@@ -240,8 +240,6 @@ class UNet(Denoiser, frozen=True, tag="unet"):
     """By name, the transformers of a distilled model that are not as deep as the first of their level."""
     image_tokens: int = 0
     """How many an IP-Adapter makes of an image."""
-
-    SHARED_INPUTS = ("timestep", "image_scale")
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:

@@ -137,12 +137,14 @@ class Loaded(Loader):
         from engine_builder.pipelines.inversion_method import load_textual_inversion
         from engine_builder.pipelines.lora_methods import METHODS, LoraMethods
 
-        def load_inversion(*args: Any, tokenizer: Any = None, **options: Any) -> None:
+        def load_inversion(
+            pretrained_model_name_or_path: Any, token: Any = None, tokenizer: Any = None, **options: Any
+        ) -> None:
             if attachment:
                 attachment._own_tokenizers(self.checkpoint)
                 copies = {id(each): attachment._placed[name] for name, each in attachment._originals.items()}
                 tokenizer = copies.get(id(tokenizer), tokenizer)
-            load_textual_inversion(pipe, self.checkpoint, *args, tokenizer=tokenizer, **options)
+            load_textual_inversion(pipe, self.checkpoint, pretrained_model_name_or_path, token, tokenizer, **options)
 
         family = self.checkpoint.family
         methods: dict[str, Any] = {}

@@ -27,7 +27,7 @@ def file_of(source: Any, options: Mapping[str, Any], usual: str) -> str:
     if os.path.isfile(source):
         return str(source)
     if os.path.exists(source) or not HUB_ID.fullmatch(str(source)) or str(source).endswith((".safetensors", ".pt")):
-        return os.path.join(source, *inside)
+        return str(os.path.join(source, *inside))
     from huggingface_hub import hf_hub_download
 
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}

@@ -1,6 +1,8 @@
 """diffusers' schedulers, by short name or class name."""
 
 import inspect
+import itertools
+import re
 from typing import Any
 
 import diffusers
@@ -9,20 +11,34 @@ import torch
 from engine_builder.core.errors import InputError
 from engine_builder.families.family import Settings
 
+_MULTISTEP = "DPMSolverMultistepScheduler"
+_SDE = {"algorithm_type": "sde-dpmsolver++"}
 _SHORT: dict[str, tuple[str, dict[str, Any]]] = {
     "ddim": ("DDIMScheduler", {}),
-    "dpm++2m": ("DPMSolverMultistepScheduler", {}),
-    "dpm++2m-karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
+    "ddpm": ("DDPMScheduler", {}),
+    "deis": ("DEISMultistepScheduler", {}),
+    "dpm++2m": (_MULTISTEP, {}),
+    "dpm++2m-sde": (_MULTISTEP, _SDE),
+    "dpm++2m-sde-heun": (_MULTISTEP, _SDE | {"solver_type": "heun"}),
+    "dpm++3m-sde": (_MULTISTEP, _SDE | {"solver_order": 3}),
+    "dpm++sde": ("DPMSolverSinglestepScheduler", _SDE | {"lower_order_final": True}),
+    "dpm2": ("KDPM2DiscreteScheduler", {}),
+    "dpm2-a": ("KDPM2AncestralDiscreteScheduler", {}),
     "euler": ("EulerDiscreteScheduler", {}),
     "euler-a": ("EulerAncestralDiscreteScheduler", {}),
-    "euler-a-trailing": ("EulerAncestralDiscreteScheduler", {"timestep_spacing": "trailing"}),
     "heun": ("HeunDiscreteScheduler", {}),
     "lcm": ("LCMScheduler", {}),
+    "lms": ("LMSDiscreteScheduler", {}),
     "pndm": ("PNDMScheduler", {}),
     "unipc": ("UniPCMultistepScheduler", {}),
 }
-
-
+_SPACINGS: dict[str, dict[str, Any]] = {
+    **{name: {f"use_{name}_sigmas": True} for name in ("karras", "exponential", "beta")},
+    **{name: {"timestep_spacing": "trailing"} for name in ("trailing", "sgmuniform")},
+    **{name: {} for name in ("normal", "automatic", "")},
+}
+"""What may follow a sampler's name."""
+_SYNONYMS = {"dpmpp": "dpm++", "ancestral": "a", "plms": "pndm", "gpu": ""}
 _FLOW = "FlowMatchEulerDiscreteScheduler"
 _EDM = {"EulerDiscreteScheduler": "EDMEulerScheduler", "DPMSolverMultistepScheduler": "EDMDPMSolverMultistepScheduler"}
 _BINDING = ("prediction_type", "rescale_betas_zero_snr", "trained_betas", "sigma_data")
@@ -64,10 +80,14 @@ def make_scheduler(settings: Settings, name: str | None = None, **changes: Any) 
             return make_scheduler(settings, "euler", **changes)
         config = dict(settings.scheduler)
     else:
-        class_name, extra = _SHORT.get(name.lower().replace("_", "-").replace(" ", "-"), (name, {}))
+        class_name, extra = _named(name)
         kind = _scheduler_class(_EDM.get(class_name, class_name) if _is_edm(settings) else class_name, name)
         if problem := unheeded(kind, settings):
             raise InputError(f"--scheduler {name} cannot take this model's noise schedule: {problem}.")
+        is_karras = _is_edm(settings) and settings.scheduler.get("sigma_schedule", "karras") == "karras"
+        taken = {*inspect.signature(kind.__init__).parameters, *["use_karras_sigmas"] * is_karras}
+        if lacking := [setting for setting in extra if setting not in taken]:
+            raise InputError(f"--scheduler {name} is not in diffusers: its {kind.__name__} has no {lacking[0]}.")
         config = trained_settings(settings) | {"clip_sample": False, "skip_prk_steps": True} | extra
     try:
         return kind.from_config(config | changes)
@@ -75,10 +95,21 @@ def make_scheduler(settings: Settings, name: str | None = None, **changes: Any) 
         raise InputError(f"{name} cannot take this model's noise schedule: {error}") from error
 
 
+def _named(name: str) -> tuple[str, dict[str, Any]]:
+    """The class and settings for a name as A1111 or ComfyUI shows it. Case and separators do not count."""
+    plain = re.sub(r"[\s_,/()-]", "", name.lower())
+    for theirs, ours in _SYNONYMS.items():
+        plain = plain.replace(theirs, ours)
+    for (sampler, (kind, settings)), (suffix, spacing) in itertools.product(_SHORT.items(), _SPACINGS.items()):
+        if plain == sampler.replace("-", "") + suffix:
+            return kind, settings | spacing
+    return name, {}
+
+
 def _flow_scheduler(settings: Settings, name: str | None) -> Any:
     """The pipelines of these models hand it their own noise levels, which few other schedulers take."""
     asked = name or str(settings.scheduler.get("_class_name"))
-    if asked.lower() not in ("euler", _FLOW.lower()):
+    if asked.lower() != _FLOW.lower() and _named(asked) != _SHORT["euler"]:
         way = "Its only --scheduler is euler." if name else "Give --scheduler euler."
         raise InputError(f"{asked} cannot be used with a flow-matching model. {way}")
     return getattr(diffusers, _FLOW).from_config(settings.scheduler)
@@ -92,7 +123,8 @@ def _scheduler_class(class_name: str, name: str) -> Any:
         )
     if kind is None or not all(hasattr(kind, method) for method in ("scale_model_input", "add_noise")):
         raise InputError(
-            f"{name!r} is not a scheduler for Stable Diffusion. Use a diffusers class name, or: {', '.join(_SHORT)}."
+            f"{name!r} is not a scheduler for Stable Diffusion. Use a diffusers class name, or: {', '.join(_SHORT)}. "
+            "Any may be followed by karras, exponential, beta or trailing."
         )
     return kind
 

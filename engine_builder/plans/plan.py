@@ -69,6 +69,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     versions: dict[str, str]
     quantization: str | None = None
     """``fp8`` or ``int8`` where most linear layers are in 8 bits. The rest, and its tensors, are in ``precision``."""
+    loras: tuple[str, ...] = ()
+    """Those that are baked in, as ``name:strength``. Like ``model``, a label."""
 
     @property
     def swappable(self) -> bool:

@@ -4,9 +4,9 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import obstore
@@ -19,6 +19,12 @@ _SLOWEST = 250_000
 """Bytes a second. A transfer that is slower overall is given up."""
 _PIECE = 8 * 2**20
 _SCHEMES = ("s3", "gs", "az", "abfs", "abfss", "http", "https", "file")
+
+
+class Object(NamedTuple):
+    name: str
+    size: int
+    written: datetime
 
 
 class Bucket:
@@ -97,10 +103,26 @@ class Bucket:
                 item["path"].rpartition("/")[2] for item in next(iter(obstore.list(store, folder, chunk_size=1000)), [])
             ]
 
+    def objects_in(self, folder: str) -> list[Object]:
+        """At any depth."""
+        if self.read_only:
+            raise InputError(f"{self.name} is an HTTP remote, which cannot be listed. A trt-build server has /engines.")
+        with self._open() as store:
+            items = (item for page in obstore.list(store, folder, chunk_size=1000) for item in page)
+            return [Object(item["path"], item["size"], item["last_modified"]) for item in items]
+
+    def delete(self, name: str) -> None:
+        with self._open() as store, contextlib.suppress(FileNotFoundError):
+            obstore.delete(store, name)
+
     def size(self, name: str) -> int | None:
         with self._open(create=True) as store, contextlib.suppress(FileNotFoundError):
             return int(obstore.head(store, name)["size"])
         return None
+
+    def written(self, name: str) -> datetime:
+        with self._open() as store:
+            return obstore.head(store, name)["last_modified"]
 
     def write(self, name: str, data: bytes) -> None:
         with self._open(create=True) as store:

@@ -1,5 +1,6 @@
 """Pulling and pushing entries."""
 
+import contextlib
 import hashlib
 import re
 import shutil
@@ -7,13 +8,18 @@ from collections.abc import Iterable, Iterator
 
 from engine_builder.cache.scratch import scratch_folder
 from engine_builder.cache.store import FORMAT, LARGEST_MANIFEST, Blob, DamageError, Key, Manifest, Store
-from engine_builder.core.errors import DamagedEngineError, RemoteError, without_secrets
+from engine_builder.core.errors import DamagedEngineError, DeniedError, RemoteError, without_secrets
 from engine_builder.core.events import Reporter
 from engine_builder.core.units import format_bytes
 from engine_builder.remote.bucket import Bucket
+from engine_builder.remote.notices import relying_on
 from engine_builder.remote.signing import Signer, trusted_keys, valid_signatures
 
-_MOST_VARIANTS = 64
+_MOST_VARIANTS = 1000
+
+
+class UntrustedError(DamageError):
+    """No trusted key has signed the entry."""
 
 
 class Remote:
@@ -30,7 +36,7 @@ class Remote:
         manifest = Manifest.decode(data, group, key_id)
         if not (self._allow_unsigned or valid_signatures(data, manifest, self._trusted)):
             signers = ", ".join(valid_signatures(data, manifest))
-            raise DamageError(
+            raise UntrustedError(
                 f"it is signed by {signers}, which --trust does not name"
                 if signers
                 else "it has no valid signature, and --allow-unsigned was not given"
@@ -71,13 +77,19 @@ class Remote:
         self, store: Store, manifest: Manifest, signer: Signer | None, report: Reporter, part: str, force: bool = False
     ) -> bool:
         """Files first and the manifest last, so a reader never finds half an entry. False if it was all there."""
+        with relying_on(self.bucket, [blob.sha256 for blob in manifest.blobs.values()], report.check):
+            return self._push(store, manifest, signer, report, part, force)
+
+    def _push(
+        self, store: Store, manifest: Manifest, signer: Signer | None, report: Reporter, part: str, force: bool
+    ) -> bool:
         missing = [blob for blob in manifest.blobs.values() if force or self.bucket.size(_blob_name(blob)) != blob.size]
         if missing:
             self._upload(store, manifest, missing, report, part)
         name = _entry_name(manifest.key.group, manifest.key.id)
         stored = self.bucket.read(name, LARGEST_MANIFEST) or b""
         data = manifest.encode(valid_signatures(stored, manifest) | (signer.sign(manifest) if signer else {}))
-        if data != stored:
+        with contextlib.suppress(*[DeniedError] * (data == stored)):  # an unchanged one is only marked as still wanted
             self.bucket.write(name, data)
         return bool(missing) or data != stored
 

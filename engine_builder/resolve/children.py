@@ -109,6 +109,7 @@ def prepare_graph(job: Job, scratch: Path, versions: dict[str, str]) -> Plan:
         weight_inputs=tune(scratch / GRAPH, job.network, job.swappable, takes_hwc, job.split_weights, job.quantization),
         weight_bytes=job.weight_bytes,
         quantization=job.quantization,
+        loras=job.loras,
         activation_bytes=None,
         versions=versions,
     )

@@ -67,7 +67,8 @@ def ensure_jobs(store: Store, spec: Spec, jobs: Collection[Job], build: bool, re
             reasons = explain_jobs(store, missing()).values()
             if not build:
                 heading = f"{spec.model} is not in the cache at {store.folder}:"
-                raise CacheMissError("\n  ".join([heading, *map(str, reasons)]))
+                lines = (f"{each}. {puller.why_not(each.part)}" if puller else str(each) for each in reasons)
+                raise CacheMissError("\n  ".join([heading, *lines]))
             for job in (job for job in missing() if not job.swappable):
                 check_room(job.part, job.network, job.precision, job.quantization)
             _check_disk(store, missing())
@@ -79,8 +80,11 @@ def ensure_jobs(store: Store, spec: Spec, jobs: Collection[Job], build: bool, re
             largest_first = sorted(missing(), key=lambda job: -len(job.network.weights()))
             tasks = [functools.partial(_build_part, store, job) for job in largest_first]
             found |= {engine.part: engine for _, engine in side_by_side(tasks, report)}
-        if (limit := store.standing_limit()) is not None:
-            collect(store, limit)
+        if (limit := store.standing_limit()) is not None and (kept := collect(store, limit).kept_bytes) > limit:
+            report.warn(
+                f"The cache holds {format_bytes(kept)}, and cannot keep to its limit of {format_bytes(limit)}: "
+                "these engines, and any that are pinned or in use, take more."
+            )
     return found
 
 

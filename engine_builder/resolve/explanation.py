@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from engine_builder.cache.store import DamageError, Key, Manifest, Store
 from engine_builder.networks.network import Range
@@ -30,6 +31,10 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     differences: tuple[Difference, ...] = ()
     disk_bytes: int = 0
     """An estimate of what a build would add to the cache."""
+    remote: bool = False
+    """Whether the spec's remote has a plan that serves it."""
+    swappable: bool = False
+    """Whether a swappable plan that would serve it is cached."""
 
     def __str__(self) -> str:
         return f"{self.part}: {self.reason}"
@@ -46,7 +51,12 @@ def explain_jobs(store: Store, jobs: Iterable[Job]) -> dict[str, Explanation]:
             plans = (
                 [manifest for manifest in store.manifests() if manifest.key.kind == "plan"] if plans is None else plans
             )
-            explanations[job.part] = _explain_miss(store, job, plans)
+            miss = _explain_miss(store, job, plans)
+            if not job.swappable and lookup(store, job.as_swappable):
+                miss = replace(
+                    miss, swappable=True, reason=f"{miss.reason}. With --swappable, a cached plan would serve"
+                )
+            explanations[job.part] = miss
     return explanations
 
 

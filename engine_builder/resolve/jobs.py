@@ -16,7 +16,7 @@ from engine_builder.families.family import Checkpoint
 from engine_builder.model import Vet, open_model
 from engine_builder.networks.network import Network, Profile, Range, distance
 from engine_builder.plans.plan import Engine, Plan
-from engine_builder.spec import Spec
+from engine_builder.spec import Spec, without_folders
 from engine_builder.target.machine import WITHOUT_FP8, Target, choose_target
 from engine_builder.weights.named import Weights, sources_of
 
@@ -50,6 +50,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     swappable: bool
     split_weights: bool = False
     quantization: str | None = None
+    loras: tuple[str, ...] = ()
     weights: Weights = {}
     weights_digest: str | None = None
     plugins: tuple[Plugin, ...] = ()
@@ -76,6 +77,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     def graph_key(self) -> Key:
         """Plugins rewrite a copy of this graph, so adding one costs no export."""
         return graph_key(self.network, self.precision)
+
+    @property
+    def as_swappable(self) -> "Job":
+        return replace(self, swappable=True, weights={}, weights_digest=None)
 
     @property
     def earlier(self) -> list["Job"]:
@@ -188,6 +193,7 @@ def resolve(
             swappable=spec.swappable,
             split_weights=spec.split_weights and network.GATED,
             quantization=quantization,
+            loras=tuple(map(str, without_folders(spec).loras)) if any(w.deltas for w in weights.values()) else (),
             weights=weights,
             # 8-bit values are made from the weights as they are stored, which 16 bits might round.
             weights_digest=weights_digest(weights, "fp32" if quantization else precision, remember, report, part)

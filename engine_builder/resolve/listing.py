@@ -1,13 +1,14 @@
 """Entries and engines, as the command and the service show them."""
 
 import contextlib
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
 from engine_builder.cache.inventory import Item, inventory
-from engine_builder.cache.store import DamageError, Store
+from engine_builder.cache.store import DamageError, Manifest, Store
 from engine_builder.networks.network import describe
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.jobs import plan_in
@@ -20,6 +21,7 @@ class Listed(msgspec.Struct, kw_only=True):
     part: str = ""
     precision: str = ""
     swappable: bool = False
+    loras: tuple[str, ...] = ()
     ranges: list[str] = []
     target: str = ""
     size: int
@@ -34,16 +36,32 @@ def list_entries(store: Store, graphs: bool = False) -> list[Listed]:
     return [row for row in rows if graphs or row.kind != "graph"]
 
 
+def list_remote(manifests: Iterable[tuple[Manifest, datetime]], graphs: bool = False) -> list[Listed]:
+    """A remote knows only when each was last pushed."""
+    rows = []
+    for manifest, pushed in sorted(manifests, key=lambda pair: pair[1], reverse=True):
+        size = sum(blob.size for blob in manifest.blobs.values())
+        when = pushed.isoformat(timespec="seconds")
+        row = Listed(key=manifest.key.id, kind=manifest.key.kind, size=size, last_used=when, pinned=False, damage=None)
+        rows.append(_described(row, manifest))
+    return [row for row in rows if graphs or row.kind != "graph"]
+
+
 def _listed(item: Item) -> Listed:
     kind = item.manifest.key.kind if item.manifest else "unknown"
     when = datetime.fromtimestamp(item.last_used, UTC).isoformat(timespec="seconds")
     row = Listed(key=item.key, kind=kind, size=item.size, last_used=when, pinned=item.pinned, damage=item.damage)
-    if item.manifest:
-        row.part = str(item.manifest.details.get("part", ""))
+    return _described(row, item.manifest)
+
+
+def _described(row: Listed, manifest: Manifest | None) -> Listed:
+    if manifest:
+        row.part = str(manifest.details.get("part", ""))
         with contextlib.suppress(DamageError):
-            plan = plan_in(item.manifest)
+            plan = plan_in(manifest)
             row.model = plan.model
             row.precision = plan.quantization or plan.precision
+            row.loras = plan.loras
             row.swappable = plan.swappable
             row.ranges = [describe(profile) for profile in plan.profiles]
             row.target = str(plan.target)

@@ -49,6 +49,9 @@ class Resources:
         self._running: list[tuple[int, bool]] = []
         self._changed = threading.Condition()
 
+    def limit_to(self, memory: int) -> None:
+        self._limit = memory
+
     @contextlib.contextmanager
     def hold(self, memory: int, report: Reporter, gpu: bool = False) -> Iterator[None]:
         with self._changed:

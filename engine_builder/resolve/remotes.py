@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from engine_builder.cache.store import DamageError, Key, Manifest, Store
 from engine_builder.core.errors import (
     CacheMissError,
@@ -16,6 +18,7 @@ from engine_builder.core.errors import (
 )
 from engine_builder.core.events import Reporter
 from engine_builder.plans.plan import Engine
+from engine_builder.resolve.explanation import Explanation
 from engine_builder.resolve.jobs import Job, engine_from, lookup, lookup_any, serving
 from engine_builder.spec import Spec
 
@@ -37,6 +40,20 @@ class Puller:
         self._store = store
         self._report = report
         self._down = False
+        self._problems: dict[str, str] = {}
+
+    def why_not(self, part: str) -> str:
+        """For a part that was not pulled."""
+        problem = self._problems.get(part) or self._problems.get("")
+        return f"At the remote it is {problem or 'absent'}"
+
+    def explain(self, job: Job, local: Explanation) -> Explanation:
+        if local.hit or job.awaits_download:
+            return local
+        if manifest := self.find(job):
+            size = sum(blob.size for blob in manifest.blobs.values())
+            return replace(local, remote=True, key=manifest.key.id, reason="it is in the remote", disk_bytes=size)
+        return replace(local, reason=f"{local.reason}. {self.why_not(job.part)}")
 
     def find(self, job: Job) -> Manifest | None:
         """The remote's entry with the job's key, or else its best that covers the job."""
@@ -84,10 +101,16 @@ class Puller:
         try:
             yield
         except DamageError as damage:
+            from engine_builder.remote.transfer import UntrustedError
+
+            self._problems[part] = f"{'untrusted' if isinstance(damage, UntrustedError) else 'unusable'}: {damage}"
             self._report("warning", part, message=f"the entry at {self._remote.bucket.name} is not used: {damage}.")
         except (RemoteError, OSError) as error:
             self._down = not isinstance(error, DeniedError)  # each further part would wait just as long
             cause = without_secrets(str(error).splitlines()[0])
+            self._problems["" if self._down else part] = (
+                f"{'unreachable' if self._down else 'denied or absent'}: {cause}"
+            )
             self._report(
                 "warning", message=f"Going on without the remote{'' if self._down else ' for ' + part}. {cause}"
             )

@@ -1,4 +1,4 @@
-"""Textual inversions on a plan whose table of tokens has a fixed size: for one call, they take rows that it leaves unread."""
+"""Textual inversions in a table of tokens whose size is fixed: for one call, they take rows that it leaves unread."""
 
 from collections.abc import Mapping
 

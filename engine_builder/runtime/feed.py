@@ -36,7 +36,7 @@ class WeightFeed:
         """Bytes that the last load copied from the caller's tensors on the same GPU, which the caller still has."""
 
     def keep_if_equal(self, weights: Weights, check_cancel: Callable[[], None]) -> None:
-        """Fine-tunes often share a VAE or a text encoder. If these files have the values that are held, none is written.
+        """Fine-tunes often share a VAE or a text encoder. If these files have the values held, none is written.
 
         Digests are kept, so a model that comes back is not read again.
         """

@@ -8,11 +8,15 @@ from engine_builder.generation.parameters import MOST_PROMPTS, MOST_STEPS, Param
 from engine_builder.spec import LARGEST_BATCH, LARGEST_SIDE, Spec
 
 MOST_IMAGES = 16
+MOST_PIXELS = 17_000_000
 MOST_VALUES = 500
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 _Size = Annotated[
     int | str | list[int] | None,
     Field(description=f'512, "768x512" or [768, 512]. Sides are multiples of 8, up to {LARGEST_SIDE}.'),
+]
+_Image = Annotated[
+    str, Field(description=f"PNG, JPEG or WebP of up to {MOST_PIXELS // 10**6} megapixels, in base64 or as a data URL.")
 ]
 _REFUSED = "Refused unless it is empty."
 
@@ -35,7 +39,9 @@ class SpecBody(BaseModel):
     parts: list[str] | str = []
     revision: str | None = None
     vae: str | None = None
-    loras: list[str | list[str | float]] = Field([], description='Each is "name", "name:0.8" or ["name", 0.8].')
+    loras: list[str | list[str | float]] = Field(
+        [], description='Each is "name", "name:0.8", "name:0.8:0.5" or ["name", 0.8].'
+    )
     encoders: list[str] = []
     embeddings: list[str] = []
     ip_adapter: str | None = None
@@ -75,12 +81,21 @@ class GenerateBody(SpecBody):
     size: _Size = None
     steps: int = Field(Parameters.steps, description=f"Up to {MOST_STEPS}.")
     guidance: float = Parameters.guidance
-    seed: int | None = Field(None, description="Of the first image; the others count up. Default: random.")
+    seed: int | None = Field(None, description="Of the first image; the others count up. Default, or -1: random.")
     scheduler: str | None = None
     count: int = Field(Parameters.count, description="Images for each prompt.")
     clip_skip: int = Parameters.clip_skip
     upscale: float = Parameters.upscale
     upscale_strength: float = Parameters.upscale_strength
+    literal: bool = Field(False, description="Read the prompts as plain text, with no weights or tags.")
+    image: _Image | None = None
+    mask: _Image | None = None
+    strength: float | None = None
+    control_images: list[_Image] = Field([], max_length=4)
+    control_scales: list[float] = []
+    ip_image: _Image | None = None
+    ip_scale: float | None = None
+    weights_from: str | None = Field(None, description="The model whose weights a swappable bundle takes.")
 
 
 class Problem(BaseModel):
@@ -110,3 +125,14 @@ class Images(BaseModel):
     seconds: dict[str, float] = Field(description="For each part, and `total`.")
     images_per_second: float
     warnings: list[str]
+    batched: int = Field(description="How many requests ran together. The times are for all of them.")
+
+
+class Model(BaseModel):
+    name: str
+    kind: str = Field(description="`model`, `bundle`, `LoRA`, `VAE`, `ControlNet`, ...")
+    family: str
+
+
+class Models(BaseModel):
+    models: list[Model]

@@ -19,7 +19,7 @@ from engine_builder.server.configuration import Configuration
 from engine_builder.server.keyed_lock import KeyedLock
 from engine_builder.server.metrics import Metrics
 from engine_builder.server.policy import admit
-from engine_builder.server.refusals import BusyError
+from engine_builder.server.refusals import BusyError, StoppingError
 from engine_builder.spec import Spec
 
 _REMEMBERED = 1000
@@ -97,7 +97,7 @@ class Builds:
         if self._settings.no_build:
             raise CacheMissError(f"{spec.model} is not in the cache, and this server runs with --no-build.")
         if self._closed:
-            raise BusyError("The server is stopping.")
+            raise StoppingError
         if self._active() >= self._settings.max_builds + self._settings.max_queue:
             raise BusyError(f"{self._settings.max_queue} builds are waiting already. Try again later.")
 

@@ -25,6 +25,10 @@ class Configuration:
     max_queue: int
     max_loaded: int
     log: Callable[[dict[str, Any]], None]
+    preload: Sequence[str] = ()
+    batch: int = 8
+    grace: float = 25
+    build_memory: str | None = None
 
     def __post_init__(self) -> None:
         if not (self.token or is_loopback(self.host)):
@@ -33,6 +37,8 @@ class Configuration:
             )
         if self.token and not all("!" <= character <= "~" for character in self.token):
             raise InputError("The token travels in a header, so it must be printable ASCII with no spaces.")
+        if len(self.preload) > self.max_loaded:
+            raise InputError(f"--preload names {len(self.preload)} models, so give --max-loaded {len(self.preload)}.")
         if self.models_dir and not os.path.isdir(self.models_dir):
             raise InputError(f"--models-dir {self.models_dir} is not a folder.")
 

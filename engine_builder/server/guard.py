@@ -5,6 +5,7 @@ import hmac
 import re
 import time
 import traceback
+from collections.abc import Callable
 
 from fastapi import HTTPException, Response
 from starlette.datastructures import Headers
@@ -13,19 +14,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine_builder.core.errors import OUT_OF_MEMORY, is_out_of_memory
 from engine_builder.server.configuration import Configuration, is_loopback
-from engine_builder.server.refusals import refusal
+from engine_builder.server.metrics import Metrics
+from engine_builder.server.refusals import StoppingError, refusal
 
 LARGEST_BODY = 1_000_000
+LARGEST_WITH_IMAGES = 24_000_000
 SLOWEST_BODY = 10
 """Seconds in which all of it must arrive."""
 _FAILED = "The server failed. Its log has the cause."
-_OPEN = ("/health", "/docs", "/openapi.json")
+_OPEN = ("/health", "/ready", "/docs", "/openapi.json")
 """These hold no data, and neither a health probe nor a browser's address bar sends a token."""
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Configuration) -> None:
-        self._app = RequestBodyLimitMiddleware(app, LARGEST_BODY)
+    def __init__(self, app: ASGIApp, settings: Configuration, metrics: Metrics, stopping: Callable[[], bool]) -> None:
+        self._apps = {most: RequestBodyLimitMiddleware(app, most) for most in (LARGEST_BODY, LARGEST_WITH_IMAGES)}
+        self._metrics = metrics
+        self._stopping = stopping
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,8 +44,10 @@ class Guard:
 
         deadline: float | None = asyncio.get_running_loop().time() + SLOWEST_BODY
 
+        marks = 0
+
         async def in_time() -> Message:
-            nonlocal deadline
+            nonlocal deadline, marks
             try:
                 async with asyncio.timeout_at(deadline):
                     message = await receive()
@@ -48,19 +55,24 @@ class Guard:
                 raise HTTPException(
                     408, f"A body must arrive within {SLOWEST_BODY} s.", {"Connection": "close"}
                 ) from None
+            marks += sum(map(message.get("body", b"").count, (b",", b"[", b"{")))
+            if marks > LARGEST_BODY:  # parsed, they would take far more memory than an image of their size
+                raise HTTPException(413, "A body may be this large only for its images.", {"Connection": "close"})
             if not message.get("more_body"):
                 deadline = None
             return message
 
         try:
-            await (self._refusal(scope) or self._app)(scope, in_time, noting)
+            await (self._refusal(scope) or self._apps[_largest(scope)])(scope, in_time, noting)
         except Exception as error:
             line["traceback"] = traceback.format_exc()
             if "status" not in line:
                 await refusal(*((409, OUT_OF_MEMORY) if is_out_of_memory(error) else (500, _FAILED)))(
                     scope, receive, noting
                 )
-        self._settings.log(line | {"request_seconds": round(time.perf_counter() - started, 4)})
+        seconds = time.perf_counter() - started
+        self._metrics.answered(getattr(scope.get("route"), "path", "other"), line.get("status", 499), seconds)
+        self._settings.log(line | {"request_seconds": round(seconds, 4)})
 
     def _refusal(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
@@ -76,9 +88,15 @@ class Guard:
         knows = token and scheme.lower() == "bearer" and hmac.compare_digest(offered.encode(), token.encode())
         if token and not knows and scope["path"] not in _OPEN:
             return refusal(401, "Send the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
-        if int(headers.get("content-length", 0)) > LARGEST_BODY:
-            return refusal(413, f"A body may have {LARGEST_BODY:,} bytes at most.")
+        if int(headers.get("content-length", 0)) > (most := _largest(scope)):
+            return refusal(413, f"A body may have {most:,} bytes at most.")
+        if self._stopping() and scope["method"] == "POST":
+            return refusal(503, str(StoppingError()), {"Retry-After": "10", "Connection": "close"})
         return None
+
+
+def _largest(scope: Scope) -> int:
+    return LARGEST_WITH_IMAGES if scope["path"] == "/generate" else LARGEST_BODY
 
 
 def _local_port(authority: str) -> str | None:

@@ -25,8 +25,18 @@ class Metrics:
         self.misses = counter("cache_misses", "Requests that needed a build, their own or a shared one.")
         self.builds = counter("builds", "Builds that have ended.", "status")
         self.images = counter("images", "Images made.")
+        self.calls = counter("calls", "Calls of a part while generating.", "part")
+        self.requests = counter("requests", "Requests that were answered.", "route", "status")
+        self.errors = counter("errors", "Those of them that had a status of 400 or more.", "route", "status")
+        self.request_seconds = histogram("request_seconds", "Time to answer a request.", "route")
         self.build_seconds = histogram("build_seconds", "Time of a whole build.")
         self.stage_seconds = histogram("stage_seconds", "Time of a stage of building or generating.", "part", "stage")
         self.queue = gauge("queue", "Work that is waiting or running.", "kind")
         self.loaded = gauge("loaded", "Sets of engines in memory.")
         gauge("cache_bytes", "Size of the cached plans and graphs.").set_function(lambda: size_of(store.blobs))
+
+    def answered(self, route: str, status: int, seconds: float) -> None:
+        self.requests.labels(route, status).inc()
+        self.request_seconds.labels(route).observe(seconds)
+        if status >= 400:
+            self.errors.labels(route, status).inc()

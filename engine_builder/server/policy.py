@@ -1,5 +1,6 @@
 """Which models and files a request may name."""
 
+import dataclasses
 import fnmatch
 import os
 from collections.abc import Mapping
@@ -20,17 +21,33 @@ def admit(options: Mapping[str, Any], settings: Configuration) -> Spec:
     for name in CODE:
         if getattr(spec, name):
             raise InputError(f"A request may not set {name}: plugins and plans from elsewhere are code.")
-    return map_paths(spec, lambda name, path: (_model if name == "model" else _file)(path, settings))
+    admitted = map_paths(spec, lambda name, path: (_model if name == "model" else _file)(path, settings))
+    return _pinned(admitted, settings) if admitted.model == spec.model else admitted
+
+
+def _revisions(name: str, settings: Configuration) -> list[str]:
+    """One for each ``--allow-hub`` that matches, which is empty where that allows any."""
+    names = (name, FAMILIES[name].repository) if name in FAMILIES else (name,)
+    rules = (rule.partition("@") for rule in settings.allow_hub)
+    return [revision for pattern, _, revision in rules if any(fnmatch.fnmatchcase(each, pattern) for each in names)]
+
+
+def _pinned(spec: Spec, settings: Configuration) -> Spec:
+    """A pin holds even beside a wider rule. A request that names no revision gets the first."""
+    if os.path.isabs(spec.model) or not (pins := list(filter(None, _revisions(str(spec.model), settings)))):
+        return spec
+    if spec.revision not in (None, *pins):
+        raise InputError(f"This server has {spec.model} only at the revision {' or '.join(pins)}.")
+    return dataclasses.replace(spec, revision=spec.revision or pins[0])
 
 
 def _model(name: str, settings: Configuration) -> str:
     if name in FAMILIES:
         return name
-    if path := _inside(name, settings.models_dir):
+    if path := inside(name, settings.models_dir):
         return path
     # The library takes a path before a Hub id, so an id that is also a path here would name that path.
-    allowed = any(fnmatch.fnmatchcase(name, pattern) for pattern in settings.allow_hub)
-    if allowed and HUB_ID.fullmatch(name) and not os.path.lexists(name):
+    if _revisions(name, settings) and HUB_ID.fullmatch(name) and not os.path.lexists(name):
         return name
     raise InputError(
         f"{name[:200]!r} is not a model of this server. Name an alias ({', '.join(FAMILIES)}), "
@@ -39,12 +56,12 @@ def _model(name: str, settings: Configuration) -> str:
 
 
 def _file(name: str, settings: Configuration) -> str:
-    if path := _inside(name, settings.models_dir):
+    if path := inside(name, settings.models_dir):
         return path
     raise InputError(f"{name[:200]!r} is not inside this server's --models-dir.")
 
 
-def _inside(name: str, folder: Path | None) -> str | None:
+def inside(name: str, folder: Path | None) -> str | None:
     """What lies outside gets the same answer as what is missing, so that nobody can probe the disk."""
     if folder is None:
         return None

@@ -18,6 +18,11 @@ class BusyError(Error):
     """A queue is full."""
 
 
+class StoppingError(Error):
+    def __init__(self) -> None:
+        super().__init__("The server is stopping.")
+
+
 class Json(Response):
     """ASCII only, so that a file's name need not be valid Unicode."""
 
@@ -34,8 +39,8 @@ def refusal(status: int, message: str, headers: Mapping[str, str] | None = None)
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Error)
     async def from_library(request: Request, error: Error) -> Response:
-        if isinstance(error, BusyError):
-            return refusal(429, str(error), {"Retry-After": str(_RETRY_AFTER)})
+        if isinstance(error, BusyError | StoppingError):
+            return refusal(429 if isinstance(error, BusyError) else 503, str(error), {"Retry-After": str(_RETRY_AFTER)})
         if isinstance(error, CacheMissError | UnsupportedSystemError | CancelledError):
             return refusal(409, str(error))
         return refusal(400 if isinstance(error, InputError) else 424, str(error))

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated
 
 import msgspec
@@ -14,14 +14,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from engine_builder.cache.store import Store
 from engine_builder.resolve.listing import list_entries
-from engine_builder.server.bodies import BuildState, GenerateBody, Images, SpecBody
+from engine_builder.server.bodies import BuildState, GenerateBody, Images, Models, Refusal, SpecBody
 from engine_builder.server.build_state import Build
 from engine_builder.server.builds import Builds
+from engine_builder.server.catalogue import Catalogue
 from engine_builder.server.configuration import Configuration
 from engine_builder.server.generations import Generations
 from engine_builder.server.metrics import Metrics
 from engine_builder.server.policy import admit
-from engine_builder.server.refusals import Json
+from engine_builder.server.refusals import Json, refusal
 
 
 def build_routes(settings: Configuration, builds: Builds) -> APIRouter:
@@ -61,7 +62,9 @@ def build_routes(settings: Configuration, builds: Builds) -> APIRouter:
     return router
 
 
-def other_routes(store: Store, generations: Generations, metrics: Metrics) -> APIRouter:
+def other_routes(
+    store: Store, generations: Generations, catalogue: Catalogue, metrics: Metrics, unready: Callable[[], str | None]
+) -> APIRouter:
     router = APIRouter()
 
     @router.post("/generate", response_model=Images)
@@ -77,6 +80,11 @@ def other_routes(store: Store, generations: Generations, metrics: Metrics) -> AP
         request.scope["log"] |= {name: result[name] for name in ("runtime", "seconds", "images_per_second")}
         return Json(result)
 
+    @router.get("/models", response_model=Models)
+    def models() -> Response:
+        """What a request may name: aliases, allowed Hub ids, and the files in the models folder."""
+        return Json({"models": catalogue.models()})
+
     @router.get("/engines")
     def engines() -> Response:
         """The cached plans, as `trt-build ls --json` lists them."""
@@ -89,5 +97,11 @@ def other_routes(store: Store, generations: Generations, metrics: Metrics) -> AP
     @router.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
+
+    @router.get("/ready", responses={503: {"model": Refusal}})
+    async def ready() -> Response:
+        """200 once every `--preload` is in memory, and until the server begins to stop."""
+        reason = unready()
+        return refusal(503, reason) if reason else Json({"status": "ready"})
 
     return router

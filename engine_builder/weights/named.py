@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
-from engine_builder.core.files import FileState, Remember
+from engine_builder.core.files import FileState, Remember, nearest_path
 from engine_builder.networks.network import Network
 
 LONGEST_HEADER = 16_000_000
@@ -225,7 +225,10 @@ def read_index(path: Path, remember: Remember) -> Index:
                 stream.seek(8)
                 return _safetensors(file, stream.read(length), 8 + length)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        near = nearest_path(str(path)) if isinstance(error, FileNotFoundError) else None
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}." + (f" Did you mean {near}?" if near else "")
+        ) from error
     if not start.startswith(b"PK\3\4"):
         raise InputError(f"{path} is not a weights file: it is {_what_is(start)}.")
     from engine_builder.weights.pickles import index_pickle

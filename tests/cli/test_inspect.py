@@ -43,10 +43,10 @@ def compiled_here(small, folder, monkeypatch, **options):
 
 
 def test_counts_and_gains(small, tmp_path, monkeypatch):
-    result = run_json("inspect", small, *OPTIONS, "--size", "256x192", "--against", "swappable")
+    result = run_json("inspect", small, *OPTIONS, "--size", "512x384", "--against", "swappable")
     baked, swappable = result["parts"]["unet"], result["against"]["unet"]
     assert "not times" in result["note"] and run_json("ls")["entries"] == []
-    network, axes = FAMILY.miniature["unet"], {"batch": 2, "width": 256, "height": 192, "tokens": 77}
+    network, axes = FAMILY.miniature["unet"], {"batch": 2, "width": 512, "height": 384, "tokens": 77}
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
         Flat(network)(*(torch.zeros(tensor.shape(axes), device="meta") for tensor in network.inputs("fp32")))
     for each in (baked, swappable):
@@ -55,7 +55,7 @@ def test_counts_and_gains(small, tmp_path, monkeypatch):
         assert each["kernels"] == sum(each["kinds"].values()) and each["activation_bytes"] > 0
     assert swappable["weight_copies"] == 0
     assert 1 < swappable["bytes_moved"] / baked["bytes_moved"] < 1.25
-    split = run_json("inspect", small, *OPTIONS, "--size", "256x192", "--swappable", "--split-weights")["parts"]["unet"]
+    split = run_json("inspect", small, *OPTIONS, "--size", "512x384", "--swappable", "--split-weights")["parts"]["unet"]
     assert split["bytes_moved"] < 0.97 * swappable["bytes_moved"] and split["weight_copies"] == 0
     assert split["activation_bytes"] < swappable["activation_bytes"]
     # The same graph as it was exported, with the operator.
@@ -64,7 +64,7 @@ def test_counts_and_gains(small, tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "spell_out_attention", lambda model: model)
     dynamic = read_kernels(compiled_here(small, tmp_path, monkeypatch)[0])
     assert len(copies_for_attention(dynamic)) == 4 * 8 and swappable["kernels"] <= len(dynamic) - 4 * 8
-    static = read_kernels(compiled_here(small, tmp_path, monkeypatch, static=True, opt_size="256x192")[0])
+    static = read_kernels(compiled_here(small, tmp_path, monkeypatch, static=True, opt_size="512x384")[0])
     assert swappable["bytes_moved"] < sum(kernel.bytes for kernel in static)
 
 

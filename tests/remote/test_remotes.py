@@ -14,24 +14,6 @@ from tests.support.hub import serving
 from tests.support.soundness import assert_whole
 
 
-@pytest.fixture
-def s3(monkeypatch):
-    """moto's server, or the one at TEST_S3_ENDPOINT. The credentials are static, so none are looked for."""
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = os.environ.get("TEST_S3_ENDPOINT") or f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    settings = {"ENDPOINT_URL": endpoint, "ALLOW_HTTP": "true", "REGION": "us-east-1"}
-    for name, value in (settings | {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    bucket = f"plans-{os.urandom(4).hex()}"
-    boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket=bucket)
-    yield f"s3://{bucket}/team a"
-    server.stop()
-
-
 def test_push_and_pull_through_s3(built, shared, model, key, s3):
     built()
     request = [model, "--gpu", "sm89", "--remote", s3]

@@ -29,7 +29,7 @@ MATTERS = {
     "max_size": sizes(768, 2048),
     "batch": st.integers(1, 64),
     "tokens": st.integers(1, 16).map(lambda chunks: 77 * chunks),
-    "precision": st.sampled_from(PRECISIONS),
+    "precision": st.sampled_from(PRECISIONS[:3]),
     "swappable": st.booleans(),
     "gpu": st.sets(st.sampled_from(RTX_GPUS[1:]), min_size=1).map(sorted),
 }
@@ -46,7 +46,8 @@ DOES_NOT = {
     "trust": st.sampled_from([(), ["key.pub"]]),
     "allow_unsigned": st.booleans(),
 }
-TESTED_BELOW = {"model", "revision", "vae", "loras", "controlnets", "plugins", "ranges", "static"}
+TESTED_BELOW = {"model", "revision", "vae", "loras", "controlnets", "plugins", "ranges", "static", "split_weights"}
+TESTED_ELSEWHERE = {"encoders", "embeddings", "ip_adapter", "image_encoder"}
 requests = st.fixed_dictionaries(MATTERS)
 
 
@@ -63,7 +64,18 @@ def changed(before, after):
 
 
 def test_every_field_of_a_spec_is_accounted_for():
-    assert {field.name for field in dataclasses.fields(eb.Spec)} == {*MATTERS, *DOES_NOT, *TESTED_BELOW}
+    assert {field.name for field in dataclasses.fields(eb.Spec)} == {
+        *MATTERS,
+        *DOES_NOT,
+        *TESTED_BELOW,
+        *TESTED_ELSEWHERE,
+    }
+
+
+def test_forms_of_one_graph_have_keys_of_their_own(model):
+    forms = [{}, {"split_weights": True}, {"precision": "fp8"}, {"precision": "int8"}]
+    unets = [jobs(model, swappable=True, gpu="sm89", **each)["unet"] for each in forms]
+    assert len({job.key.id for job in unets}) == 4 and len({job.graph_key.id for job in unets}) == 1
 
 
 @pytest.mark.parametrize("name", MATTERS)

@@ -98,6 +98,14 @@ CONFIGS["tinyxl"] = {
 # With one level, a UNet exports in half the time. That is enough where a test is about its inputs.
 FLAT = unet([32], [PLAIN], transformer_layers_per_block=1)
 CONFIGS["flatxl"] = CONFIGS["tinyxl"] | {"unet": CONFIGS["tinyxl"]["unet"] | FLAT}
+DISTILLED = {"transformer_layers_per_block": [[1, 2]], "reverse_transformer_layers_per_block": [[2, 1, 1]]}
+DISTILLED |= {"layers_per_block": 2, "mid_block_type": "UNetMidBlock2D"}
+CONFIGS["distilled"] = CONFIGS["tinyxl"] | {"unet": CONFIGS["tinyxl"]["unet"] | unet([32], [CROSS], **DISTILLED)}
+CONFIGS["refiner"] = {name: config for name, config in CONFIGS["flatxl"].items() if name != "text_encoder"}
+CONFIGS["refiner"]["unet"] = CONFIGS["flatxl"]["unet"] | {
+    "cross_attention_dim": 32,
+    "projection_class_embeddings_input_dim": 56,
+}
 for kind in ("tiny", "tiny2", "tinyxl"):
     CONFIGS[f"{kind}-inpaint"] = CONFIGS[kind] | {"unet": CONFIGS[kind]["unet"] | FLAT | {"in_channels": 9}}
 
@@ -187,6 +195,8 @@ def write_folder(folder, kind="tiny", seed=0):
             }
         else:
             index[name] = ["diffusers", "AutoencoderKL" if name == "vae" else "UNet2DConditionModel"]
+    if kind == "refiner":
+        index |= {"text_encoder": [None, None], "tokenizer": [None, None], "requires_aesthetics_score": True}
     if "text_encoder_2" not in configs:
         index |= {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
     write_json(folder / "model_index.json", index)

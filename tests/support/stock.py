@@ -17,7 +17,7 @@ def stock_pipeline(model, task="text2img", variant="", **components):
     name = f"StableDiffusion{'XL' * is_xl}{variant}{KINDS[task]}Pipeline"
     pipe = getattr(diffusers, name).from_pretrained(model, **components).to(torch.float32)
     pipe.set_progress_bar_config(disable=True)
-    if not hasattr(
+    if pipe.text_encoder and not hasattr(
         pipe.text_encoder, "text_model"
     ):  # clip_skip in diffusers still looks for this, which transformers 5 drops
         pipe.text_encoder.__dict__["text_model"] = pipe.text_encoder

@@ -25,7 +25,9 @@ class KleinPipeline(Pipeline):
         clip_skip: int,
     ) -> dict[str, Any]:
         given = super().conditions(parts, tokenizers, prompts, negative, tokens, clip_skip)
-        if negative and not parts.checkpoint.settings.distilled:  # the pipeline takes one only as embeddings
+        if (
+            negative is not None and not parts.checkpoint.settings.distilled
+        ):  # the pipeline takes one only as embeddings
             pipe = self.make_pipeline(parts, "text2img", tokenizers, None, False)
             given["negative_prompt_embeds"] = pipe.encode_prompt([negative] * len(prompts))[0]
         return given

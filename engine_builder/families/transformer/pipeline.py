@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 from engine_builder.core.errors import InputError, UnsupportedSystemError
 from engine_builder.families.adapter import Parts
 from engine_builder.families.family import Checkpoint, Settings
-from engine_builder.families.prompts import STATED_WEIGHT
 from engine_builder.families.stable_diffusion import pipeline as stable_diffusion
 from engine_builder.families.transformer import modules
 from engine_builder.families.transformer.definition import Transformer
@@ -122,8 +121,6 @@ class Pipeline:
                 yield f"--negative-prompt does nothing, as {checkpoint.name} is distilled to run without one."
             if guidance > 1 and not checkpoint.networks["transformer"].config()["guidance_embeds"]:
                 yield f"--guidance does nothing, as {checkpoint.name} is distilled to run without it."
-        if weighted := next(filter(None, map(STATED_WEIGHT.search, (*texts, negative))), None):
-            yield f"{weighted[0][:80]!r} in a prompt is read as plain text, as {checkpoint.family.title} has no weights."
         if any(self._length(tokenizers[max(tokenizers)], text) > self.LONGEST for text in (*texts, negative)):
             yield f"A prompt was cut to its first {self.LONGEST} tokens, which is all that the model reads."
 

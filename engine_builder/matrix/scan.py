@@ -1,0 +1,119 @@
+"""What the files in a UI's models folder are, from their headers, and the specs that serve them all."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engine_builder.addons.embeddings import vectors_in
+from engine_builder.addons.lora import entries_in, family_of
+from engine_builder.bundle.index import is_bundle
+from engine_builder.core.errors import Error, InputError
+from engine_builder.core.events import Reporter
+from engine_builder.core.files import WEIGHT_SUFFIXES, Remember, absolute, read_json, walk
+from engine_builder.families.family import Checkpoint
+from engine_builder.families.registry import FAMILIES
+from engine_builder.families.signs import kind_of
+from engine_builder.matrix.combinations import Combination, expand
+from engine_builder.model import open_model
+from engine_builder.spec import Spec
+from engine_builder.weights.named import read_index
+
+_QUIET = Reporter(lambda event: None)
+_KINDS = {
+    "a LoRA": "LoRA",
+    "a VAE": "VAE",
+    "a tiny autoencoder (TAESD)": "VAE",
+    "a ControlNet": "ControlNet",
+    "a text encoder": "text encoder",
+    "a textual inversion": "textual inversion",
+    "an IP-Adapter": "IP-Adapter",
+    "an image encoder": "image encoder",
+}
+_CLASSES = {"ControlNetModel": "ControlNet", "AutoencoderKL": "VAE", "AutoencoderTiny": "VAE"}
+
+
+class Found(msgspec.Struct, frozen=True):
+    path: str
+    kind: str
+    """``model``, ``bundle``, a kind of add-on, ``other`` for what trt-build has no use for, or ``bad``."""
+    detail: str = ""
+    """Its family, where that is known, or what is wrong with it."""
+
+
+def is_collection(name: object) -> bool:
+    """A folder of models, and not a model or one of its components."""
+    path = absolute(str(name))
+    return name not in FAMILIES and os.path.isdir(path) and not (_is_whole(path) or _is_whole(path.parent))
+
+
+def _is_whole(folder: Path) -> bool:
+    if os.path.isfile(folder / "model_index.json"):
+        return True
+    with contextlib.suppress(InputError):
+        return (
+            os.path.isfile(folder / "config.json")
+            and str(read_json(folder / "config.json").get("_class_name")) in _CLASSES
+        )
+    return False
+
+
+def paths_in(folder: Path) -> Iterator[Path]:
+    return (path for path in walk(folder, _is_whole) if os.path.isdir(path) or path.suffix.lower() in WEIGHT_SUFFIXES)
+
+
+def scan(names: Sequence[str], remember: Remember) -> list[Found]:
+    paths = (each for name in names for each in (paths_in(absolute(name)) if is_collection(name) else [name]))
+    return [identify(name, remember) for name in dict.fromkeys(map(str, paths))]
+
+
+def identify(name: str, remember: Remember) -> Found:
+    path = absolute(name)
+    try:
+        if name in FAMILIES or not os.path.lexists(path):  # what is wrong with it comes out as it is resolved
+            return Found(name, "model", FAMILIES[name].title if name in FAMILIES else "")
+        if os.path.isdir(path) and not os.path.isfile(path / "model_index.json"):
+            return Found(name, _CLASSES.get(str(read_json(path / "config.json").get("_class_name")), "other"))
+        if not os.path.isdir(path) and (found := _add_on(name, remember)):
+            return found
+        title = _opened(Spec(name), remember).family.title if not is_bundle(name) else ""
+        return Found(name, "model" if title else "bundle", title)
+    except (Error, OSError) as error:
+        return Found(name, "other" if "not supported" in str(error) else "bad", str(error).removeprefix(f"{name} "))
+
+
+def _add_on(name: str, remember: Remember) -> Found | None:
+    index = read_index(absolute(name), remember)
+    described = kind_of(index.weights).partition(". ")[0]
+    if any(".diffusion_model." in key for key in index.weights) and described != "a LoRA":
+        return None
+    if described.startswith("a transformer"):
+        return None
+    if described == "a LoRA":
+        family = family_of(entries_in(index, Path(name))[0])
+        return Found(name, "LoRA", family.title if family else "")
+    with contextlib.suppress(InputError):
+        vectors_in(index.weights, name)
+        return Found(name, "textual inversion")
+    return Found(name, _KINDS[described]) if described in _KINDS else Found(name, "other", f"is {described}.")
+
+
+def _opened(spec: Spec, remember: Remember) -> Checkpoint:
+    return open_model(spec, remember, with_weights=False, download=False, report=_QUIET)
+
+
+def combinations_for(found: Sequence[Found], options: Mapping[str, Any], remember: Remember) -> list[Combination]:
+    """Each model, and each ControlNet with the first model that it fits. Most of these share their plans."""
+    models = [each for each in found if each.kind == "model"]
+    chosen = [{**options, "model": each.path} for each in models]
+    firsts = {each.detail: each.path for each in reversed(models)}.values()
+    for control in (each.path for each in found if each.kind == "ControlNet" and "controlnets" not in options):
+        for model in firsts:
+            with contextlib.suppress(Error):
+                _opened(Spec(model, controlnets=[control]), remember)
+                chosen.append({**options, "model": model, "controlnets": [control]})
+                break
+    return [combination for each in chosen for combination in expand(each)]

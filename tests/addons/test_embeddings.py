@@ -1,0 +1,78 @@
+"""Textual inversions. The right image is that of diffusers, which grows its text encoder."""
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+import engine_builder as eb
+from tests.checkpoints.test_folders import keys
+from tests.generation.test_generate import make
+from tests.support.command import run_here
+from tests.support.models import noise
+from tests.support.stock import LEAST_PSNR, agreement, arguments, psnr, stock_pipeline
+
+VECTORS = noise((3, 32), "vectors").half().float()
+PROMPT = {"prompt": "a Mossy barn"}
+
+
+def stock_with(model, **vectors):
+    stock = stock_pipeline(model)
+    for suffix, each in {"": VECTORS, **vectors}.items():
+        encoder = getattr(stock, f"text_encoder{suffix}")
+        stock.load_textual_inversion(
+            {"Mossy": each}, tokenizer=getattr(stock, f"tokenizer{suffix}"), text_encoder=encoder
+        )
+        # With 2, transformers pools the highest id, which an added token has.
+        getattr(encoder, "text_model", encoder).eos_token_id = 513
+    return stock
+
+
+@pytest.mark.parametrize("swappable", [False, True])
+def test_each_file_draws_as_diffusers_does_with_no_build(built, model, tmp_path, swappable):
+    stock = stock_with(model)
+    expected = stock(**arguments(**PROMPT)).images[0]
+    torch.save(
+        {
+            "string_to_token": {"*": torch.tensor(265)},
+            "string_to_param": torch.nn.ParameterDict({"*": VECTORS}),
+            "name": "x",
+        },
+        tmp_path / "Mossy.pt",
+    )
+    save_file({"emb_params": VECTORS}, tmp_path / "mossy.safetensors")
+    torch.save({"Mossy": VECTORS}, tmp_path / "learned_embeds.bin")
+    for file in ("Mossy.pt", "mossy.safetensors", "learned_embeds.bin"):
+        assert keys(model, embeddings=[tmp_path / file]) == keys(model)
+        with built(swappable=swappable, embeddings=[tmp_path / file]).load("onnx") as loaded:
+            assert psnr(make(loaded, prompts=["a Mossy barn"])[0], expected) >= LEAST_PSNR
+            assert bool(loaded._stand_ins) != swappable
+    with built(swappable=swappable).load("onnx") as loaded:
+        pipe = loaded.pipeline()
+        before = pipe(**arguments(prompt='a barn!"#')).images
+        assert agreement(pipe, stock, **PROMPT) < LEAST_PSNR
+        pipe.load_textual_inversion(tmp_path)
+        assert agreement(pipe, stock, **PROMPT) >= LEAST_PSNR
+        assert (pipe(**arguments(prompt='a barn!"#')).images == before).all()
+        theirs = stock_pipeline(model)
+        with loaded.attach(theirs):
+            theirs.load_textual_inversion(tmp_path / "mossy.safetensors", "Mossy", theirs.tokenizer)
+            assert agreement(theirs, stock, **PROMPT) >= LEAST_PSNR
+        assert len(theirs.tokenizer) == 514
+        if swappable:
+            loaded.swap(prediction_type="epsilon")
+            assert agreement(pipe, stock, **PROMPT) >= LEAST_PSNR
+
+
+def test_sdxl_and_a_prompt_that_names_the_file(built, shared, make_model, tmp_path):
+    model, second = make_model("tinyxl"), VECTORS.flip(1)
+    (tmp_path / "embeddings").mkdir()
+    save_file({"clip_l": VECTORS, "clip_g": second}, tmp_path / "embeddings/mossy.safetensors")
+    built(model, swappable=True)
+    words = (model, "--swappable", "--gpu=sm89", "--cache-dir", shared / "cache", "--runtime=onnx", "--out", tmp_path)
+    words += ("--negative-prompt=fog", "--size=104x72", "--steps=4", "--seed=1", "--models-dir", tmp_path)
+    image = Image.open(run_here("generate", *words, "--prompt=a embedding:Mossy barn")["images"][0]["path"])
+    assert psnr(image, stock_with(model, _2=second)(**arguments(**PROMPT)).images[0]) >= LEAST_PSNR
+    save_file({"emb_params": VECTORS}, tmp_path / "sd1.safetensors")
+    with pytest.raises(eb.InputError, match=r"has vectors 32 wide.* is SDXL, and takes 32 and 32"):
+        keys(model, embeddings=[tmp_path / "sd1.safetensors"])

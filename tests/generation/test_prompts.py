@@ -1,0 +1,126 @@
+"""Prompts, samplers and seeds as people paste them."""
+
+from pathlib import Path
+
+import compel
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import engine_builder as eb
+from engine_builder.families.prompts import escaped, weighted
+from engine_builder.families.registry import FAMILIES
+from engine_builder.generation.parameters import Parameters
+from engine_builder.generation.tags import with_tags
+from engine_builder.pipelines.schedulers import check_steps, make_scheduler
+from engine_builder.spec import Size
+from tests.generation.test_generate import make
+from tests.support.command import run_here
+from tests.support.models import lora_pairs, write_kohya
+from tests.support.stock import LEAST_PSNR, arguments, psnr, stock_pipeline
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("a (red:1.3) barn", [("a ", 1), ("red", 1.3), (" barn", 1)]),
+        ("((a) [b]:2)", [("a", 2.2), (" ", 2), ("b", 2 / 1.1)]),
+        (r"film \(1999\) :) (x", [("film (1999) :) (x", 1)]),
+        ("[cat:dog:0.5] 16:9", [("[cat:dog:0.5] 16:9", 1)]),
+        ("a BREAK BREAKFAST", [("a ", 1), ("BREAK", 1), (" BREAKFAST", 1)]),
+    ],
+)
+def test_weights(prompt, expected):
+    assert weighted(prompt) == [(text, pytest.approx(weight)) for text, weight in expected]
+
+
+@given(st.text("ab1.:|()[]\\ ", min_size=1))
+def test_literal_text_stays_as_it_is(text):
+    assert weighted(escaped(text)) == [(text, 1)]
+
+
+def test_a_weight_does_what_it_does_in_compel(built, model):
+    stock = stock_pipeline(model)
+    embeds = compel.CompelForSD(stock)("a (red)1.8 barn").embeds
+    with built().load("onnx") as loaded:
+        (image,) = make(loaded, prompts=["a (red:1.8) barn"])
+        assert psnr(image, stock(**arguments(prompt=None, prompt_embeds=embeds)).images[0]) >= LEAST_PSNR
+        assert psnr(image, make(loaded)[0]) < LEAST_PSNR
+        (image,) = make(loaded, prompts=["a (red:1.8) barn"], literal=True)
+        assert psnr(image, stock(**arguments(prompt="a (red:1.8) barn")).images[0]) >= LEAST_PSNR
+
+
+def test_a_lora_tag_is_the_option(built, shared, model_copy, tmp_path):
+    built(swappable=True)
+    (tmp_path / "Lora/styles").mkdir(parents=True)
+    lora = write_kohya(tmp_path / "Lora/styles/Film v1.5.safetensors", lora_pairs())
+    words = (
+        model_copy,
+        "--swappable",
+        "--gpu=sm89",
+        "--cache-dir",
+        shared / "cache",
+        "--runtime=onnx",
+        "--out",
+        tmp_path,
+    )
+    words += ("--size=64", "--steps=2", "--scheduler=DPM++ 2M SDE Karras")
+    (tagged,) = run_here("generate", *words, "--prompt=a barn <lora:film v1.5:0.3:0.8>", "--seed=-1")["images"]
+    (given,) = run_here("generate", *words, "--prompt=a barn", f"--lora={lora}:0.8:0.3", f"--seed={tagged['seed']}")[
+        "images"
+    ]
+    one, other = (Image.open(each["path"]) for each in (tagged, given))
+    assert one.tobytes() == other.tobytes()
+    assert (
+        "<lora:Film v1.5:0.3:0.8>" in one.text["parameters"]
+        and "DPM++ 2M SDE, Schedule type: Karras" in one.text["parameters"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"),
+    [
+        (["<lora:flim_v1:1>"], "Did you mean film_v1"),
+        (["<lora:ink>"], "could be any of: a/ink.pt, b/ink.pt"),
+        (["<lora:film_v1:1>", "a"], "the same <lora"),
+        (["<lora:film_v1:1:lbw=MIDD>"], "more than a name and two strengths"),
+        (["<lora:film_v1:strong>"], "must be a number"),
+        (["<lora:../film_v1>"], "in no folder"),
+    ],
+)
+def test_a_bad_tag_is_named(tmp_path, prompts, message):
+    for name in ("film_v1.safetensors", "a/ink.pt", "b/ink.pt"):
+        Path(tmp_path, "loras", name).parent.mkdir(exist_ok=True)
+        Path(tmp_path, "loras", name).touch()
+    with pytest.raises(eb.InputError, match=message):
+        with_tags({}, Parameters(prompts=prompts, size=Size(8, 8)), [tmp_path])
+
+
+SDE = {"algorithm_type": "sde-dpmsolver++"}
+SAMPLERS = {
+    "DPM++ 2M Karras": ("DPMSolverMultistep", {"use_karras_sigmas": True, "algorithm_type": "dpmsolver++"}),
+    "dpmpp_2m_sde_gpu": ("DPMSolverMultistep", SDE | {"use_karras_sigmas": False}),
+    "DPM++ 3M SDE Exponential": ("DPMSolverMultistep", SDE | {"solver_order": 3, "use_exponential_sigmas": True}),
+    "DPM++ SDE Karras": ("DPMSolverSinglestep", SDE | {"use_karras_sigmas": True}),
+    "DPM2 a Karras": ("KDPM2AncestralDiscrete", {"use_karras_sigmas": True}),
+    "euler_ancestral": ("EulerAncestralDiscrete", {}),
+    "euler sgm_uniform": ("EulerDiscrete", {"timestep_spacing": "trailing"}),
+    "PLMS": ("PNDM", {}),
+    "uni_pc": ("UniPCMultistep", {}),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_samplers_by_the_names_that_uis_show(name):
+    scheduler = make_scheduler(FAMILIES["sd15"].settings, name)
+    assert (
+        type(scheduler).__name__ == f"{SAMPLERS[name][0]}Scheduler"
+        and SAMPLERS[name][1].items() <= scheduler.config.items()
+    )
+    check_steps(scheduler, 10)
+
+
+def test_a_schedule_that_a_sampler_lacks_is_refused():
+    with pytest.raises(eb.InputError, match="has no use_karras_sigmas"):
+        make_scheduler(FAMILIES["sd15"].settings, "Euler a Karras")
