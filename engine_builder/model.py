@@ -188,7 +188,9 @@ def _add(
 
     if spec.vae:
         checkpoint = with_vae(checkpoint, str(spec.vae), remember)
-    checkpoint = with_held(with_encoders(checkpoint, list(map(str, spec.encoders)), remember))
+    if spec.encoders:
+        checkpoint = with_encoders(checkpoint, list(map(str, spec.encoders)), remember)
+    checkpoint = with_held(checkpoint)
     for name in spec.controlnets:
         checkpoint = with_controlnet(checkpoint, str(name), remember)
     checkpoint = with_held(checkpoint)  # a ControlNet may build on the denoiser's weights, and be replaced itself

@@ -10,7 +10,7 @@ import msgspec
 from engine_builder.cache.store import digest_of
 from engine_builder.core.errors import DamagedEngineError, InputError
 from engine_builder.core.files import names_in, read_json
-from engine_builder.families.family import Model
+from engine_builder.families.family import Lora, Model, SplitLora
 from engine_builder.plans.plan import Plan
 from engine_builder.spec import PRECISIONS
 
@@ -85,7 +85,10 @@ def read_bundle_index(folder: Path) -> BundleIndex:
         )
     try:
         index = msgspec.convert(section, BundleIndex)
-    except msgspec.ValidationError as error:
+        if made := index.model:  # JSON has both kinds of LoRA as lists
+            loras = tuple(msgspec.convert(each, Lora if len(each) < 3 else SplitLora) for each in made.loras)
+            index = msgspec.structs.replace(index, model=msgspec.structs.replace(made, loras=loras))
+    except (msgspec.ValidationError, TypeError) as error:
         raise InputError(
             f"{folder}/model_index.json is damaged, or names a path outside the bundle: {error}"
         ) from error

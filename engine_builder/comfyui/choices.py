@@ -13,8 +13,11 @@ from engine_builder.spec import Spec
 
 KEY = "trt_build"
 """Under which our attachments, wrappers and callbacks are kept."""
-WIDEN, REFUSE = OUTSIDE = ("build a wider plan", "stop")
-IN_TORCH, STOP = UNSUPPORTED = ("run in torch", "stop")
+WIDEN = "build a wider plan"
+IN_TORCH = "run in torch"
+STOP = "stop"
+OUTSIDE = (WIDEN, STOP)
+UNSUPPORTED = (IN_TORCH, STOP)
 log = logging.getLogger("trt-build")
 
 

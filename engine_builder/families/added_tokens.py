@@ -3,6 +3,7 @@
 As in diffusers, one with several vectors is the tokens ``name``, ``name_1``, ``name_2`` and so on.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,18 @@ def _ids(tokenizer: Any) -> dict[str, list[int]]:
 def expanded(tokenizer: Any, ids: Sequence[int]) -> list[int]:
     runs = {run[0]: run for run in _ids(tokenizer).values()}
     return [each for first in ids for each in runs.get(first, [first])]
+
+
+def spelled_out(prompt: str, tokenizer: Any) -> str:
+    """For diffusers' own, which gives a name with a capital only its first vector."""
+    added = tokenizer.added_tokens_encoder
+    runs = {}
+    for name in added:
+        count = next(index for index in range(1, len(added) + 1) if f"{name}_{index}" not in added)
+        if count > 1:
+            runs[name.lower()] = " ".join(_spelled(name, count))
+    names = "|".join(map(re.escape, sorted(runs, key=len, reverse=True)))
+    return re.sub(rf"(?i)(?<!\w)({names})(?!\w)", lambda match: runs.get(match[0].lower(), match[0]), prompt)
 
 
 def text_inputs(tokenizer: Any, ids: Any) -> dict[str, Any]:

@@ -61,11 +61,6 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     ip_adapter: str | None = None
     image_encoder: str | None = None
 
-    def __post_init__(self) -> None:
-        """JSON has both kinds of LoRA as lists."""
-        loras = tuple(msgspec.convert(tuple(each), Lora if len(each) < 3 else SplitLora) for each in self.loras)
-        msgspec.structs.force_setattr(self, "loras", loras)
-
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """What generating needs beside the networks. None of it changes a plan."""

@@ -9,7 +9,7 @@ STATED_WEIGHT = re.compile(r"\([^()]*:\s*[-+]?[\d.]+\s*\)")
 BREAK = "BREAK"
 _STEP = 1.1
 _PIECE = re.compile(r"\\[][()\\]|:\s*([-+]?(?:\d{1,3}\.?\d{0,9}|\.\d{1,9}))\s*\)|[][()]|\bBREAK\b|\w+|.", re.DOTALL)
-_SCHEDULED = re.compile(r"\[([^][|]*\|[^][]*|[^][]*:\s*[\d.]+\s*)\]")
+_SCHEDULED = re.compile(r"(?<!\\)\[([^][|]*\|[^][]*|[^][]*:\s*[\d.]+\s*)\]")
 
 
 def escaped(text: str) -> str:

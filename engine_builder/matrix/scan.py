@@ -109,9 +109,13 @@ def combinations_for(found: Sequence[Found], options: Mapping[str, Any], remembe
     """Each model, and each ControlNet with the first model that it fits. Most of these share their plans."""
     models = [each for each in found if each.kind == "model"]
     chosen = [{**options, "model": each.path} for each in models]
-    firsts = {each.detail: each.path for each in reversed(models)}.values()
-    for control in (each.path for each in found if each.kind == "ControlNet" and "controlnets" not in options):
-        for model in firsts:
+    controls = [each.path for each in found if each.kind == "ControlNet" and "controlnets" not in options]
+    firsts: dict[str, str] = {}
+    for each in models if controls else ():
+        with contextlib.suppress(Error):
+            firsts.setdefault(repr(_opened(Spec(each.path), remember).networks), each.path)
+    for control in controls:
+        for model in firsts.values():
             with contextlib.suppress(Error):
                 _opened(Spec(model, controlnets=[control]), remember)
                 chosen.append({**options, "model": model, "controlnets": [control]})

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from engine_builder.addons.overlay import laid_over
 from engine_builder.core.errors import InputError, needing_packages
 from engine_builder.core.events import SILENT, Flag, Listener, Reporter
-from engine_builder.families.added_tokens import add_token, added_to
+from engine_builder.families.added_tokens import add_token, added_to, spelled_out
 from engine_builder.pipelines.tokenizers import load_tokenizers
 from engine_builder.runtime.loader import Loader
 from engine_builder.spec import Spec, on_disk
@@ -150,6 +150,7 @@ class Loaded(Loader):
         methods: dict[str, Any] = {}
         if family.TOKENIZERS.keys() & self.checkpoint.networks.keys() <= set(ours):
             methods["load_textual_inversion"] = load_inversion
+            methods["_maybe_convert_prompt"] = spelled_out
             if self.spec.swappable and family.DENOISER in ours:
                 self._loras = self._loras or LoraMethods(family, lambda: self.spec.loras, self.swap)
                 methods |= {name: getattr(self._loras, name) for name in METHODS}

@@ -70,7 +70,7 @@ class LoraMethods:
         **options: Any,
     ) -> None:
         """As in diffusers, the one that was loaded last is the one that is active."""
-        self._follow()
+        self.unfuse_lora()
         source = pretrained_model_name_or_path_or_dict
         name = adapter_name or f"default_{len(self._files)}"
         if name in self._files and not hotswap:
@@ -86,6 +86,7 @@ class LoraMethods:
         )
 
     def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:
+        self.unfuse_lora()  # as PEFT does
         names = self._known(adapter_names)
         weights = adapter_weights if isinstance(adapter_weights, list | tuple) else [adapter_weights] * len(names)
         if len(weights) != len(names):
@@ -118,6 +119,7 @@ class LoraMethods:
     def unload_lora_weights(self) -> None:
         self._follow()
         self._apply({}, {}, 1.0)
+        self._unfused = ()
 
     def _rescale(self, scale: float) -> None:
         self._follow()
@@ -131,7 +133,7 @@ class LoraMethods:
 
     def fuse_lora(self, *, lora_scale: float = 1.0, safe_fusing: bool = False, adapter_names: Any = None) -> None:
         """They are merged anyway. What is fused outlasts ``unload_lora_weights``, as in diffusers."""
-        self._follow()
+        self.unfuse_lora()
         names = self._known(adapter_names) if adapter_names else list(self._active)
         fused = [(self._files[n], *(lora_scale * each for each in self._active.get(n, (1.0, 1.0)))) for n in names]
         self._swap(loras=[*self._own, *fused])

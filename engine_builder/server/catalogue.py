@@ -83,8 +83,10 @@ class Catalogue:
         sizes = params.sizes(checkpoint.side_step)
         ranked = {}
         for plan, is_split in self._plans:
+            if plan.network != checkpoint.networks[checkpoint.family.DENOISER]:
+                continue
             covers = all(_distance(plan, size) < math.inf for size in sizes)
-            if plan.network == checkpoint.networks[checkpoint.family.DENOISER] and (covers or not is_sized):
+            if covers or not is_sized:
                 first = plan.profiles[0]
                 size = params.size if covers else Size(first["width"].opt, first["height"].opt)
                 rank = (not covers, bool(plan.quantization), plan.swappable, _distance(plan, size))

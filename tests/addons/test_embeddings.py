@@ -13,7 +13,7 @@ from tests.support.models import noise
 from tests.support.stock import LEAST_PSNR, agreement, arguments, psnr, stock_pipeline
 
 VECTORS = noise((3, 32), "vectors").half().float()
-PROMPT = {"prompt": "a Mossy barn"}
+PROMPT = {"prompt": "a mossy barn"}
 
 
 def stock_with(model, **vectors):
@@ -21,7 +21,7 @@ def stock_with(model, **vectors):
     for suffix, each in {"": VECTORS, **vectors}.items():
         encoder = getattr(stock, f"text_encoder{suffix}")
         stock.load_textual_inversion(
-            {"Mossy": each}, tokenizer=getattr(stock, f"tokenizer{suffix}"), text_encoder=encoder
+            {"mossy": each}, tokenizer=getattr(stock, f"tokenizer{suffix}"), text_encoder=encoder
         )
         # With 2, transformers pools the highest id, which an added token has.
         getattr(encoder, "text_model", encoder).eos_token_id = 513
@@ -53,6 +53,7 @@ def test_each_file_draws_as_diffusers_does_with_no_build(built, model, tmp_path,
         assert agreement(pipe, stock, **PROMPT) < LEAST_PSNR
         pipe.load_textual_inversion(tmp_path)
         assert agreement(pipe, stock, **PROMPT) >= LEAST_PSNR
+        assert (pipe(**arguments(prompt="a Mossy barn")).images == pipe(**arguments(**PROMPT)).images).all()
         assert (pipe(**arguments(prompt='a barn!"#')).images == before).all()
         theirs = stock_pipeline(model)
         with loaded.attach(theirs):

@@ -23,17 +23,23 @@ from engine_builder.families.stable_diffusion.key_names import from_original_nam
 from engine_builder.networks.clip import Clip
 from engine_builder.networks.controlnet import ControlNet
 from engine_builder.networks.network import LARGEST, Network
+from engine_builder.networks.tiny_vae import CLASS as TINY
 from engine_builder.networks.tiny_vae import any_vae
 from engine_builder.networks.unet import UNet
-from engine_builder.networks.vae import VaeDecoder, VaeEncoder
+from engine_builder.networks.vae import Vae, VaeDecoder, VaeEncoder
 from engine_builder.weights.named import Index, Weights, left_over, select, under
+
+
+def _vae(kind: type[Vae], config: Mapping[str, Any]) -> Vae:
+    return any_vae(kind, config) if config.get("_class_name") == TINY else kind.from_config(config)
+
 
 PARSERS: dict[str, Callable[[Mapping[str, Any]], Network]] = {
     "text_encoder": functools.partial(Clip.from_config, projection=False),
     "text_encoder_2": functools.partial(Clip.from_config, projection=True),
     "unet": UNet.from_config,
-    "vae_decoder": functools.partial(any_vae, VaeDecoder),
-    "vae_encoder": functools.partial(any_vae, VaeEncoder),
+    "vae_decoder": functools.partial(_vae, VaeDecoder),
+    "vae_encoder": functools.partial(_vae, VaeEncoder),
 }
 _OLD_VAE_NAMES = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
 _PREFIXES = {
