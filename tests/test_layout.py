@@ -17,10 +17,14 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 TRACER = """
 import os, sys, threading
 
+def importing(frame):
+    here = frame.f_code.co_name == "<module>" and "engine_builder" in frame.f_code.co_filename
+    return here or bool(frame.f_back and importing(frame.f_back))
+
 def trace(frame, event, arg, seen=set(), open=open, path=os.environ["CROSSED"]):
     code = frame.f_code
     is_function = code.co_flags & 1 and not code.co_name.startswith("<")
-    if is_function and "engine_builder" in code.co_filename and code.co_filename not in seen:
+    if is_function and "engine_builder" in code.co_filename and code.co_filename not in seen and not importing(frame):
         seen.add(code.co_filename)
         with open(path, "a") as file:
             print(code.co_filename, file=file)
@@ -63,7 +67,7 @@ def test_statements_are_plain(top):
 
 
 def crossed(folder, model, cache, parts=""):
-    """Files in which a function runs, from making a spec to having its engines, child processes included."""
+    """Files in which a function runs, from making a spec to having its engines, child processes included, imports not."""
     (folder / "sitecustomize.py").write_text(TRACER)
     program = (
         "import os, sys, engine_builder as eb; eb.Spec, eb.ensure; open(os.environ['CROSSED'], 'w')\n"

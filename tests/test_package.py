@@ -13,7 +13,7 @@ from tests.support.command import run
 PUBLIC = (
     "RemoteError open_bundle push write_bundle DamagedEngineError NumericsError ShapeError BuildError "
     "CacheMissError CancelledError Engine Engines Error "
-    "Event Explanation InputError Spec "
+    "InMemory refresh Event Explanation InputError Spec "
     "UnsupportedSystemError ensure explain find"
 )
 HEAVY = {"torch", "diffusers", "transformers", "onnx", "tensorrt", "tensorrt_rtx", "huggingface_hub", "numpy", "rich"}

@@ -176,6 +176,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
 
     def check_whole(self, checkpoint: Checkpoint) -> None:
         """Raise ``InputError`` if parts that came from several places do not fit together."""
+        raise NotImplementedError
 
     def takes_tokenizer(self, name: str, folder: Path) -> bool:
         """Whether the one in this folder is of the right kind for that name."""

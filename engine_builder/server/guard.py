@@ -57,7 +57,7 @@ class Guard:
                 ) from None
             marks += sum(map(message.get("body", b"").count, (b",", b"[", b"{")))
             if marks > LARGEST_BODY:  # parsed, they would take far more memory than an image of their size
-                raise HTTPException(413, "A body may be this large only for its images.", {"Connection": "close"})
+                raise HTTPException(413, "A body may be this large only for its images.")
             if not message.get("more_body"):
                 deadline = None
             return message

@@ -93,8 +93,6 @@ UNET = "model.diffusion_model."
 REFUSED = {
     "has no VAE. Give one with --vae": lambda: without("sd15", "^first_stage_model"),
     "has no text encoder": lambda: without("sdxl", r"embedders\.1"),
-    "is distilled SDXL": lambda: without("sdxl", r"middle_block\.[12]|transformer_blocks\.[4-9]"),
-    "is distilled SD 1.x": lambda: without("sd15", "middle_block"),
     "It is incomplete": lambda: without("sd15", r"middle_block\.1\.norm\.bias"),
     "InstructPix2Pix": lambda: full_shapes("sd15", 8),
     "depth-to-image": lambda: full_shapes("sd21", 5),

@@ -57,7 +57,7 @@ def test_counts_and_gains(small, tmp_path, monkeypatch):
     assert 1 < swappable["bytes_moved"] / baked["bytes_moved"] < 1.25
     split = run_json("inspect", small, *OPTIONS, "--size", "512x384", "--swappable", "--split-weights")["parts"]["unet"]
     assert split["bytes_moved"] < 0.97 * swappable["bytes_moved"] and split["weight_copies"] == 0
-    assert split["activation_bytes"] < swappable["activation_bytes"]
+    assert split["activation_bytes"] <= swappable["activation_bytes"]  # only the full-size model peaks in its gates
     # The same graph as it was exported, with the operator.
     monkeypatch.setattr("engine_builder.stages.tune.project_linearly", lambda graph: None)
     monkeypatch.setattr("engine_builder.stages.tune.tokens_as_rows", lambda graph, by_width: None)

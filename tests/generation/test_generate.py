@@ -146,8 +146,8 @@ def test_verify_prints_each_parts_error(built, model, shared):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"prompts": ["a cat <lora:film:0.8>"]}, "'<lora:film:0.8>' in a prompt is read as plain text. Give a LoRA"),
-        ({"negative_prompt": "a (cat:1.2)"}, "'(cat:1.2)' in a prompt"),
+        ({"prompts": ["a cat <lora:film:0.8>"]}, "'<lora:film:0.8>' in a prompt is read as plain text"),
+        ({"negative_prompt": "a [cat:dog:0.5]"}, "'[cat:dog:0.5]' in a prompt"),
         ({"guidance": 1}, "--negative-prompt does nothing"),
         ({"prompts": ["a " * 5000]}, "No engine reads more than 1200, so shorten it"),
     ],

@@ -78,15 +78,14 @@ def test_a_method_that_cannot_be_honoured_says_what_to_do(attach, model, tmp_pat
         for call, way in {
             pipe.save_pretrained: "write_bundle",
             pipe.vae.save_pretrained: "write_bundle",
-            pipe.load_lora_weights: r"swap\(loras",
-            pipe.set_adapters: r"swap\(loras",
-            pipe.load_textual_inversion: "stays in torch",
+            pipe.unet.load_lora_adapter: r"swap\(loras",
+            pipe.unload_textual_inversion: "load the engines again",
             pipe.load_ip_adapter: "stays in torch",
             pipe.unet.enable_freeu: "stays in torch",
             pipe.unet.set_attn_processor: "stays in torch",
             pipe.text_encoder.resize_token_embeddings: "stays in torch",
             pipe.enable_model_cpu_offload: "close them",
-            pipe.vae.enable_tiling: "max_size",
+            pipe.vae.tiled_decode: "enable_tiling",
         }.items():
             with pytest.raises(eb.InputError, match=way):
                 call(tmp_path / "out")
@@ -105,3 +104,11 @@ def test_a_swap_that_cannot_be_undone_leaves_parts_that_refuse(built, model, mod
             loaded["text_encoder"](input_ids=torch.zeros(1, 77, dtype=torch.int32))
         loaded.swap(model)
         assert agreement(loaded.pipeline(), stock_pipeline(model)) >= LEAST_PSNR
+
+
+def test_baked_engines_refuse_a_lora_and_say_what_to_do(built, tmp_path):
+    with built().load("onnx") as loaded:
+        pipe = loaded.pipeline()
+        for call in (pipe.load_lora_weights, pipe.set_adapters):
+            with pytest.raises(eb.InputError, match=r"swap\(loras"):
+                call(tmp_path)

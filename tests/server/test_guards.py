@@ -24,7 +24,8 @@ def test_a_request_has_the_fields_of_a_spec():
 def test_no_field_that_names_files_leads_out_of_the_models_folder(models, tmp_path, name):
     configuration = types.SimpleNamespace(models_dir=models, allow_hub=())
     with pytest.raises(eb.InputError, match=r"not inside|may not set|not a model of this server"):
-        admit({"model": "my model", name: tmp_path}, configuration)
+        needed = {"ip_adapter": "my model"} if name == "image_encoder" else {}
+        admit({"model": "my model", name: tmp_path} | needed, configuration)
 
 
 def test_every_field_that_takes_a_path_says_so():
@@ -99,10 +100,11 @@ def test_limits_are_refused_with_their_values(serve):
         ({"prompts": ["a", "b"], "count": 9}, "16 images"),
     ):
         assert text in service.refusal("/generate", 400, **order | change)
-    assert "1,000,000" in service.refusal("/generate", 413, **order, negative_prompt="a" * 1_000_000)
+    assert "1,000,000" in service.refusal("/builds", 413, model="a" * 1_000_000)
+    assert "24,000,000" in service.refusal("/generate", 413, **order, negative_prompt="a" * 24_000_000)
     json = {"Content-Type": "application/json"}
     for content, status in (
-        (iter([b" " * 600_000] * 2), 413),
+        (iter([b" " * 6_000_000] * 5), 413),
         (b"{", 422),
         (b"\xff\xfe{", 400),
         (b"[" * 100_000, 400),

@@ -65,10 +65,9 @@ def test_a_client_only_names_a_model_and_the_operator_can_watch_and_stop_it(serv
     with engines.load("onnx") as loaded:
         given = {"image": f"data:image/png;base64,{encoded(picture())}", "mask": encoded(mask()), "strength": 0.6}
         assert psnr(image_of(paint(**given)), make(loaded, image=picture(), mask=mask(), strength=0.6)[0]) > 60
-    assert image_of(paint(model="bare", weights_from="my model")) == image_of(paint())
-    assert image_of(paint(prompts=["a red barn <lora:film:0.8>"])) == image_of(
-        paint(loras=["loras/film.safetensors:0.8"])
-    )
+    assert image_of(paint(model="bare", weights_from="my model")).tobytes() == image_of(paint()).tobytes()
+    tagged = image_of(paint(prompts=["a red barn <lora:film:0.8>"]))
+    assert tagged.tobytes() == image_of(paint(loras=["loras/film.safetensors:0.8"])).tobytes()
     for image, message in {
         "?x": "base64",
         encoded(picture(), "TIFF"): "Cannot read",

@@ -237,6 +237,9 @@ class StableDiffusion(Family, frozen=True):
             return "that is right for SD 2 models of 768 px, and wrong for those of 512 px and for SD Turbo"
         return "its name suggests otherwise" if re.search(r"(?i)v[ ._-]?pred", os.path.basename(name)) else ""
 
+    def check_whole(self, checkpoint: Checkpoint) -> None:
+        """Each addition is checked against the model as it is made."""
+
     def variant_in(self, stored: Weights) -> str | None:
         return variants.name_of(under(stored, *_PREFIXES["unet"]))
 
