@@ -73,7 +73,8 @@ def _warnings(model: str, report: Reporter) -> Reporter:
 
     def forward(event: Event) -> None:
         if event.kind != "note":
-            report(event.kind, f"{model} {event.part}".rstrip(), event.stage, event.message, event.fraction)
+            label = event.part if event.message.startswith(model) else f"{model} {event.part}".rstrip()
+            report(event.kind, label, event.stage, event.message, event.fraction)
 
     return Reporter(forward)
 

@@ -9,6 +9,8 @@ import pytest
 from engine_builder.cache.store import Store
 from engine_builder.resolve.jobs import GRAPH_REVISION, PLAN_REVISION, graph_key
 from tests.support.models import write_controlnet
+from tests.support.transformers import folder_of
+from tests.transformers.test_images import PARTS, RANGES
 
 FINGERPRINTS = {(1, 1): "7f7acba55c4b3f03", (1, 2): "31bfdeb6983d0504"}
 """By graph and plan revision. Add a line for a new revision; never change one that was released."""
@@ -86,3 +88,20 @@ def test_so_do_those_of_every_other_family_network_and_precision(built, shared, 
         exported = [SimpleNamespace(graph_path=store.blobs / blob.name, weight_inputs=()) for blob in blobs]
         assert digest_of(exported) == OTHER_FINGERPRINTS[GRAPH_REVISION, 1][case]
     assert digest_of(engines) == OTHER_FINGERPRINTS[GRAPH_REVISION, PLAN_REVISION][case]
+
+
+TRANSFORMER_FINGERPRINTS = {
+    (1, 2): {
+        "dev": "a74e2b79a6050826",
+        "schnell": "1cbf42e51f3a44af",
+        "medium": "5455536c63d1fc59",
+        "large": "798acde44f50bcb7",
+        "klein": "387bbeabbb6a1a58",
+    },
+}
+
+
+@pytest.mark.parametrize("kind", PARTS)
+def test_and_those_of_the_transformer_families(built, shared, kind):
+    engines = built(folder_of(shared, kind), **RANGES, swappable=True, parts=PARTS[kind]).values()
+    assert digest_of(engines) == TRANSFORMER_FINGERPRINTS[GRAPH_REVISION, PLAN_REVISION][kind]
