@@ -67,7 +67,7 @@ def test_statements_are_plain(top):
 
 
 def crossed(folder, model, cache, parts=""):
-    """Files in which a function runs, from making a spec to having its engines, child processes included, imports not."""
+    """Files in which a function runs, from making a spec to having its engines, in children too. Imports aside."""
     (folder / "sitecustomize.py").write_text(TRACER)
     program = (
         "import os, sys, engine_builder as eb; eb.Spec, eb.ensure; open(os.environ['CROSSED'], 'w')\n"
