@@ -27,9 +27,10 @@ def with_embeddings(checkpoint: Checkpoint, names: Sequence[str], remember: Reme
             takes = " and ".join(map(str, widths.values()))
             title = checkpoint.family.title
             raise InputError(f"{path} has vectors {has} wide. {checkpoint.name} is {title}, and takes {takes}.")
-        if path.stem in found:
-            raise InputError(f"Two of the --embedding files are called {path.stem}. Rename one.")
-        found |= dict.fromkeys((path.stem, own or path.stem), by_part)
+        called = {name.lower(): name for name in (own or path.stem, path.stem)}
+        if clash := next((name for name in found if name.lower() in called), None):
+            raise InputError(f"Two of the --embedding files are called {clash}, by file name or inside. Rename one.")
+        found |= dict.fromkeys(reversed(called.values()), by_part)
     return replace(checkpoint, embeddings=found)
 
 

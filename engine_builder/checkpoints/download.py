@@ -103,7 +103,8 @@ def _list_files(repository: str, revision: str) -> tuple[str, set[str]]:
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise Error(
-            f"Cannot get {repository} from the Hub ({cause}). Name a local copy of the model, "
+            f"Cannot get {repository} from the Hub ({cause}), and no folder here has that name. "
+            "Name a local copy of the model, "
             "set HF_ENDPOINT to a mirror, or build an alias with --swappable, which needs no download."
         ) from error
     return str(info.sha), {file.rfilename for file in info.siblings or ()}

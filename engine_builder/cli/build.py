@@ -39,14 +39,15 @@ def build(
     as_json: bool,
 ) -> int | None:
     """Build engines, or find them in the cache. This is the default command."""
-    names = [options["model"], *more] if more or _is_collection(options) else []
+    names = [options["model"], *more] if more else collection_in(options)
     if names and "matrix" in options:
         raise InputError("Name the models in the matrix or on the command line, but not in both.")
     if "matrix" in options or address or names:
         from engine_builder.cli.matrix import run_matrix
         from engine_builder.matrix.distinct import Actions
 
-        actions = Actions(build=not no_build, dry_run=dry_run, push=bool(address), sign_key=sign_key)
+        for_here = bool(names and options.get("remote")) and not (address or dry_run)
+        actions = Actions(build=not no_build, dry_run=dry_run, push=bool(address), pull=for_here, sign_key=sign_key)
         return run_matrix(options, actions, cache_dir, as_json, address, ray_wait, names)
     spec = Spec(**options)
     if dry_run:
@@ -58,15 +59,16 @@ def build(
     return None
 
 
-def _is_collection(options: dict[str, Any]) -> bool:
+def collection_in(options: dict[str, Any]) -> list[str]:
+    """The model, if it is a folder of models."""
     model = options.get("model")
     if not (isinstance(model, str) and os.path.isdir(absolute(model))) or os.path.isfile(
         absolute(model) / "model_index.json"
     ):
-        return False
+        return []
     from engine_builder.matrix.scan import is_collection
 
-    return is_collection(model)
+    return [model] * is_collection(model)
 
 
 def _dry_run(spec: Spec, cache_dir: str | None, as_json: bool) -> None:

@@ -16,7 +16,7 @@ from engine_builder.core.events import Reporter
 from engine_builder.core.writing import write_whole
 from engine_builder.generation.parameters import MOST_PROMPTS, Parameters, seed_of
 from engine_builder.generation.selection import Selection
-from engine_builder.generation.tags import folders_near, with_tags
+from engine_builder.generation.tags import folders_near, untagged, with_tags
 from engine_builder.spec import Size, parse_size
 
 _FILE = click.Path(path_type=Path)
@@ -72,11 +72,14 @@ def generate(
     given["control_images"] = [read_image(path) for path in given["control_images"]]
     chosen = parse_size(size, "--size") if size else given["image"] and size_of(given["image"])
     params = Parameters(size=chosen or Size(8, 8), **given)  # refuse bad input before any slow work
-    options, params = with_tags(options, params, [models_dir] if models_dir else folders_near(options["model"]))
+    roots = [models_dir] if models_dir else folders_near(options["model"])
+    options, params = with_tags(options, params, roots)
     stem = _output_stem(out)
     silence_libraries()
     with progress() as listener:
         report = Reporter(listener)
+        for warning in untagged(options, params, roots):
+            report.warn(warning)
         selection = Selection(options, runtime, cache_dir, not no_build, report, weights_from)
         source = click.get_current_context().get_parameter_source
         params = selection.completed(params, [name for name in (*given, "size") if source(name) is not _DEFAULT])

@@ -8,7 +8,7 @@ import click
 
 from engine_builder import api
 from engine_builder.bundle.write import check_bundling, write_bundle
-from engine_builder.cli.build import show_engines
+from engine_builder.cli.build import collection_in, show_engines
 from engine_builder.cli.matrix import run_matrix
 from engine_builder.cli.options import (
     building_options,
@@ -56,9 +56,9 @@ def push(
     options: dict[str, Any], sign_key: str | None, force: bool, cache_dir: str | None, no_build: bool, as_json: bool
 ) -> int:
     """Send a model's engines to --remote, building any that are missing."""
-    if "matrix" in options:
+    if (names := collection_in(options)) or "matrix" in options:
         actions = Actions(build=not no_build, push=True, force=force, sign_key=sign_key)
-        return run_matrix(options, actions, cache_dir, as_json)
+        return run_matrix(options, actions, cache_dir, as_json, names=names)
     spec = Spec(**options)
     Pusher(spec, sign_key)
     with progress() as listener:
@@ -79,8 +79,8 @@ def pull(options: dict[str, Any], cache_dir: str | None, as_json: bool) -> int:
     """Fetch a model's engines from --remote. Never builds."""
     if not options.get("remote"):
         raise InputError("Name where to pull from, with --remote URL.")
-    if "matrix" in options:
-        return run_matrix(options, Actions(build=False, pull=True), cache_dir, as_json)
+    if (names := collection_in(options)) or "matrix" in options:
+        return run_matrix(options, Actions(build=False, pull=True), cache_dir, as_json, names=names)
     spec = Spec(**options)
     with progress() as listener:
         engines = api.ensure(spec, cache_dir, on_event=listener, build=False)

@@ -4,10 +4,11 @@ As in diffusers, one with several vectors is the tokens ``name``, ``name_1``, ``
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from engine_builder.core.errors import InputError
+from engine_builder.families.prompts import escaped
 from engine_builder.weights.named import Weight
 
 VECTORS = "added_vectors"
@@ -33,10 +34,14 @@ def add_token(tokenizer: Any, name: str, vectors: Any) -> None:
     if isinstance(vectors, Weight):
         vectors = torch.tensor(Reader("fp32")(name, vectors))
     vectors = vectors.detach().float().reshape(-1, vectors.shape[-1])
-    before = added_to(tokenizer).get(name)
-    if name in tokenizer.get_vocab() and (before is None or len(before) != len(vectors)):
-        raise InputError(f"The tokenizer has the token {name} already. Give the textual inversion another name.")
-    tokenizer.add_tokens([AddedToken(each, single_word=True, normalized=True) for each in _spelled(name, len(vectors))])
+    tokens = _spelled(name, len(vectors))
+    if len(added_to(tokenizer).get(name, ())) != len(vectors):
+        taken = {each.lower() for each in tokenizer.added_tokens_encoder} | ({name} & tokenizer.get_vocab().keys())
+        if clash := next((each for each in tokens if {each, each.lower()} & taken), None):
+            raise InputError(
+                f"The tokenizer has the token {clash} already. Give the textual inversion {name} another name."
+            )
+    tokenizer.add_tokens([AddedToken(each, single_word=True, normalized=True) for each in tokens])
     added_to(tokenizer)[name] = vectors
 
 
@@ -49,6 +54,17 @@ def _ids(tokenizer: Any) -> dict[str, list[int]]:
 def expanded(tokenizer: Any, ids: Sequence[int]) -> list[int]:
     runs = {run[0]: run for run in _ids(tokenizer).values()}
     return [each for first in ids for each in runs.get(first, [first])]
+
+
+def with_names_escaped(prompt: str, tokenizer: Any) -> str:
+    """The brackets of a name such as ``bad (1)`` are no weight."""
+    for name in sorted(added_to(tokenizer), key=len, reverse=True):
+        prompt = re.sub(rf"(?i)(?<!\w){re.escape(name)}(?!\w)", lambda match: escaped(match[0]), prompt)
+    return prompt
+
+
+def names_in(tokenizer: Any, ids: Collection[int]) -> set[str]:
+    return {name for name, run in _ids(tokenizer).items() if run[0] in ids}
 
 
 def spelled_out(prompt: str, tokenizer: Any) -> str:

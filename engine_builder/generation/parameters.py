@@ -19,7 +19,7 @@ LONGEST_SCHEDULER = 100
 MOST_STEPS = 500
 LARGEST_SEED = 2**63 - 2048
 _UNREAD = re.compile(
-    r"<(?:lora|lyco|hypernet):[^<>]*>|\[[^\[\]]*: ?[\d.]+\]|\[[^\[\]|]*\|[^\[\]]*\]|\bembedding:\S+|\bAND\b"
+    r"<(?i:lora|lyco|hypernet):[^<>]*>|\[[^\[\]]*: ?[\d.]+\]|\[[^\[\]|]*\|[^\[\]]*\]|\bembedding:\S+|\bAND\b"
 )
 """What UIs give a meaning, and is only text by the time that it is here."""
 

@@ -92,6 +92,10 @@ class Selection:
     def tokenizers(self) -> dict[str, Any]:
         return load_tokenizers(self.spec, self.checkpoint, self._report)
 
+    def tokens_needed(self, cases: Sequence[Parameters]) -> int:
+        texts = [params.written(text) for params in cases for text in (*params.prompts, params.negative_prompt)]
+        return int(self.checkpoint.family.pipeline().tokens_needed(self.tokenizers(), texts))
+
     def origin(self, engines: Engines) -> "Origin":
         from engine_builder.generation.metadata import Origin
 
@@ -112,8 +116,7 @@ class Selection:
             raise InputError("--ip-adapter does nothing without an --ip-image. Give one, or leave it out.")
         if self.bundle:
             return self.bundle
-        texts = [params.written(text) for params in cases for text in (*params.prompts, params.negative_prompt)]
-        needed = self.checkpoint.family.pipeline().tokens_needed(self.tokenizers(), texts)
+        needed = self.tokens_needed(cases)
         tokens = self.spec.tokens if self._tokens_given else min(needed, MOST_TOKENS)
         spec = dataclasses.replace(self.spec, **changes)
         sizes = list(dict.fromkeys(size for params in cases for size in params.sizes(self.checkpoint.side_step)))

@@ -14,8 +14,8 @@ from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.parameters import Parameters
 from engine_builder.spec import parse_lora
 
-_LORA = re.compile(r"<(?:lora|lyco):([^<>]*)>")
-_EMBEDDING = re.compile(r"\bembedding:([^\s,:()\[\]]*[^\s,:()\[\].])")
+_LORA = re.compile(r"<(?:lora|lyco):([^<>]*)>", re.IGNORECASE)
+_EMBEDDING = re.compile(r"\bembedding:([^\s,:()\[\]]*[^\s,:()\[\].])", re.IGNORECASE)
 _DENOISER = FAMILIES["sd15"].DENOISER
 """A1111 calls any denoiser by this one's name."""
 _FOLDERS = {"LoRA": ("lora", "loras", "lycoris"), "embedding": ("embeddings",)}
@@ -54,6 +54,18 @@ def with_tags(options: dict[str, Any], params: Parameters, roots: Sequence[Path]
     return options, dataclasses.replace(params, prompts=prompts, negative_prompt=negative)
 
 
+def untagged(options: dict[str, Any], params: Parameters, roots: Sequence[Path]) -> list[str]:
+    """Warnings, after ``with_tags``. A1111 calls an embedding by its bare name, which here may be meant as a word."""
+    loaded = {Path(each).stem for each in options.get("embeddings", ())}
+    text = "" if params.literal else " ".join([*params.prompts, params.negative_prompt])
+    files = (path for root in roots for path in _kept_in(root, "embedding") if path.suffix.lower() in WEIGHT_SUFFIXES)
+    return [
+        f"{name} in a prompt is read as plain text. For the textual inversion of that name, write embedding:{name}."
+        for name in sorted({path.stem for path in files} - loaded)
+        if re.search(rf"(?i)(?<![\w-]){re.escape(name)}(?![\w-])", text)
+    ]
+
+
 def _strengths(tag: str) -> tuple[str, str, str]:
     """Its name, then its strength for the denoiser and for text. A1111 writes that for text first."""
     name, *settings = (each.strip() for each in tag.split(":"))
@@ -65,9 +77,13 @@ def _strengths(tag: str) -> tuple[str, str, str]:
 
 
 def _candidates(kind: str, roots: Sequence[Path]) -> Iterator[list[Path]]:
-    for root in dict.fromkeys(roots):
-        inside = [root / name for name in names_in(root)]
-        yield inside + [path for each in inside if each.name.lower() in _FOLDERS[kind] for path in walk(each)]
+    """Loose files come last, as a checkpoint may have the name of a LoRA."""
+    yield from (_kept_in(root, kind) for root in dict.fromkeys(roots))
+    yield from ([root / name for name in names_in(root)] for root in dict.fromkeys(roots))
+
+
+def _kept_in(root: Path, kind: str) -> list[Path]:
+    return [path for name in names_in(root) if name.lower() in _FOLDERS[kind] for path in walk(root / name)]
 
 
 def _find(name: str, kind: str, roots: Sequence[Path]) -> str:

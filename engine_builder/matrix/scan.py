@@ -82,7 +82,9 @@ def identify(name: str, remember: Remember) -> Found:
         title = _opened(Spec(name), remember).family.title if not is_bundle(name) else ""
         return Found(name, "model" if title else "bundle", title)
     except (Error, OSError) as error:
-        return Found(name, "other" if "not supported" in str(error) else "bad", str(error).removeprefix(f"{name} "))
+        # Face detectors and the like are pickled whole, and a checkpoint is not.
+        is_other = "not supported" in str(error) or ("Python objects" in str(error) and path.suffix != ".ckpt")
+        return Found(name, "other" if is_other else "bad", str(error).removeprefix(f"{name} "))
 
 
 def _add_on(name: str, remember: Remember) -> Found | None:
@@ -105,8 +107,13 @@ def _opened(spec: Spec, remember: Remember) -> Checkpoint:
     return open_model(spec, remember, with_weights=False, download=False, report=_QUIET)
 
 
-def combinations_for(found: Sequence[Found], options: Mapping[str, Any], remember: Remember) -> list[Combination]:
-    """Each model, and each ControlNet with the first model that it fits. Most of these share their plans."""
+def combinations_for(
+    found: Sequence[Found], options: Mapping[str, Any], remember: Remember
+) -> tuple[list[Found], list[Combination]]:
+    """Each model, and each ControlNet with the first model that it fits. Most of these share their plans.
+
+    The files come back with the reason for each ControlNet that gets no plan.
+    """
     models = [each for each in found if each.kind == "model"]
     chosen = [{**options, "model": each.path} for each in models]
     controls = [each.path for each in found if each.kind == "ControlNet" and "controlnets" not in options]
@@ -114,10 +121,16 @@ def combinations_for(found: Sequence[Found], options: Mapping[str, Any], remembe
     for each in models if controls else ():
         with contextlib.suppress(Error):
             firsts.setdefault(repr(_opened(Spec(each.path), remember).networks), each.path)
+    unfit = dict.fromkeys(controls, "fits none of these models.")
     for control in controls:
         for model in firsts.values():
-            with contextlib.suppress(Error):
+            try:
                 _opened(Spec(model, controlnets=[control]), remember)
+            except Error as error:
+                unfit[control] = f"fits none of these models: {error}"
+            else:
                 chosen.append({**options, "model": model, "controlnets": [control]})
+                del unfit[control]
                 break
-    return [combination for each in chosen for combination in expand(each)]
+    noted = [Found(each.path, each.kind, unfit.get(each.path, each.detail)) for each in found]
+    return noted, [combination for each in chosen for combination in expand(each)]

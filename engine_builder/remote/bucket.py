@@ -3,10 +3,13 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import msgspec
 import obstore
@@ -114,6 +117,14 @@ class Bucket:
     def delete(self, name: str) -> None:
         with self._open() as store, contextlib.suppress(FileNotFoundError):
             obstore.delete(store, name)
+
+    def drop_unfinished(self, folder: str, age: timedelta) -> None:
+        """In a folder, a killed upload leaves ``NAME#1``, which no listing shows."""
+        if self._url.startswith("file:"):
+            for path in Path(url2pathname(urlsplit(self._url).path), folder).rglob("*#[0-9]*"):
+                with contextlib.suppress(FileNotFoundError):
+                    if time.time() - path.stat().st_mtime > age.total_seconds():
+                        path.unlink()
 
     def size(self, name: str) -> int | None:
         with self._open(create=True) as store, contextlib.suppress(FileNotFoundError):

@@ -63,6 +63,8 @@ def collect_remote(bucket: Bucket, max_bytes: int | None, older_than: float | No
     for kind, lifetime in () if dry_run else LIFETIMES.items():
         for each in (each for each in notices(bucket, kind) if now - each.written > lifetime + _GRACE):
             bucket.delete(each.name)
+    if not dry_run:
+        bucket.drop_unfinished(f"v{FORMAT}/blobs", LIFETIMES["pushing"])
     return Collected(removed, sum(files[digest].size for digest in gone), kept)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from engine_builder import api
@@ -58,15 +58,23 @@ class Catalogue:
         return [dict(zip(("name", "kind", "family"), row, strict=True)) for row in dict.fromkeys(rows)]
 
     def built_as(
-        self, options: dict[str, Any], checkpoint: Checkpoint, params: Parameters, is_sized: bool
+        self,
+        options: dict[str, Any],
+        checkpoint: Checkpoint,
+        params: Parameters,
+        is_sized: bool,
+        tokens: Callable[[], int],
     ) -> Built | None:
         """For a request that only names a model: the options of cached engines that serve it.
 
-        Unless it ``is_sized``, they may be for another size than the family's.
+        Unless it ``is_sized``, they may be for another size than the family's. ``tokens`` gives the length of its
+        longest prompt, which takes a tokenizer, so it is asked only where that decides.
         """
         if options.keys() - set(Model.__struct_fields__):
             return None
-        if time.monotonic() - self._listed < _FRESH and (built := self._best(options, checkpoint, params, True)):
+        if time.monotonic() - self._listed < _FRESH and (
+            built := self._best(options, checkpoint, params, True, tokens)
+        ):
             return built
         plans = []
         for manifest in (each for each in Store(self._settings.cache_dir).manifests() if each.key.kind == "plan"):
@@ -74,22 +82,29 @@ class Catalogue:
                 plans.append((plan_in(manifest), "split_weights" in manifest.key.identity["options"]))
         self._plans = plans
         self._listed = time.monotonic()
-        return self._best(options, checkpoint, params, is_sized)
+        return self._best(options, checkpoint, params, is_sized, tokens)
 
     def _best(
-        self, options: dict[str, Any], checkpoint: Checkpoint, params: Parameters, is_sized: bool
+        self,
+        options: dict[str, Any],
+        checkpoint: Checkpoint,
+        params: Parameters,
+        is_sized: bool,
+        tokens: Callable[[], int],
     ) -> Built | None:
-        """Baked and in 16 bits before any other, then tuned nearest, then with the largest batch."""
+        """One that cuts the prompt least, then in 16 bits, baked, tuned nearest, and with the largest batch."""
+        network = checkpoint.networks[checkpoint.family.DENOISER]
+        plans = [(plan, is_split) for plan, is_split in self._plans if plan.network == network]
+        needed = tokens() if len({plan.profiles[0]["tokens"].max for plan, _ in plans}) > 1 else 0
         sizes = params.sizes(checkpoint.side_step)
         ranked = {}
-        for plan, is_split in self._plans:
-            if plan.network != checkpoint.networks[checkpoint.family.DENOISER]:
-                continue
+        for plan, is_split in plans:
             covers = all(_distance(plan, size) < math.inf for size in sizes)
             if covers or not is_sized:
                 first = plan.profiles[0]
                 size = params.size if covers else Size(first["width"].opt, first["height"].opt)
-                rank = (not covers, bool(plan.quantization), plan.swappable, _distance(plan, size))
+                cut = max(0, needed - first["tokens"].max)
+                rank = (not covers, cut, bool(plan.quantization), plan.swappable, _distance(plan, size))
                 built = Built(self._options_of(plan, is_split), size)
                 ranked[repr(built)] = (*rank, -first["batch"].max, -first["tokens"].max), built
         for _, built in sorted(ranked.values(), key=lambda pair: pair[0]):

@@ -3,6 +3,7 @@
 import base64
 import concurrent.futures
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from engine_builder.core.events import Reporter
 from engine_builder.generation.images import read_image
 from engine_builder.generation.parameters import Parameters, seed_of
 from engine_builder.generation.selection import Selection
-from engine_builder.generation.tags import with_tags
+from engine_builder.generation.tags import untagged, with_tags
 from engine_builder.model import open_model
 from engine_builder.resolve.jobs import resolve
 from engine_builder.server.bodies import MOST_IMAGES, MOST_PIXELS, GenerateBody, SpecBody
@@ -97,7 +98,10 @@ def order_for(
 
     report.check()
     store = Store(settings.cache_dir)
-    given, params = with_tags(body.options(), params, [settings.models_dir.resolve()] if settings.models_dir else [])
+    roots = [settings.models_dir.resolve()] if settings.models_dir else []
+    given, params = with_tags(body.options(), params, roots)
+    for warning in untagged(given, params, roots):
+        report.warn(warning)
     spec = admit(given, settings)
     lender = admit({"model": body.weights_from}, settings) if body.weights_from else None
     if lender and lender.revision:
@@ -108,7 +112,8 @@ def order_for(
     chosen = [name for name in body.model_fields_set if getattr(body, name) is not None]
     params = selection.completed(params, chosen)
     is_sized = "size" in chosen or params.image is not None
-    if not selection.bundle and (found := catalogue.built_as(options, selection.checkpoint, params, is_sized)):
+    tokens = functools.cache(functools.partial(selection.tokens_needed, [params]))
+    if not selection.bundle and (found := catalogue.built_as(options, selection.checkpoint, params, is_sized, tokens)):
         selection = selection_for(options | found.options)
         params = dataclasses.replace(params, size=found.size)
     if not selection.bundle and selection.spec.swappable:

@@ -77,3 +77,22 @@ def test_sdxl_and_a_prompt_that_names_the_file(built, shared, make_model, tmp_pa
     save_file({"emb_params": VECTORS}, tmp_path / "sd1.safetensors")
     with pytest.raises(eb.InputError, match=r"has vectors 32 wide.* is SDXL, and takes 32 and 32"):
         keys(model, embeddings=[tmp_path / "sd1.safetensors"])
+
+
+def test_names_that_collide_are_refused_and_brackets_in_one_are_no_weight(built, model, tmp_path):
+    files = {name: tmp_path / f"{name}.safetensors" for name in ("bad (1)", "style", "style_1", "inner")}
+    for name, path in files.items():
+        save_file({"Style" if name == "inner" else "emb_params": VECTORS}, path)
+    for names in (("style_1", "style"), ("style", "style_1"), ("style", "inner")):
+        with (
+            pytest.raises(eb.InputError, match=r"token style_1 already|are called style"),
+            built(swappable=True, embeddings=[files[name] for name in names]).load("onnx") as loaded,
+        ):
+            loaded.tokenizers()
+    engines = built(swappable=True, embeddings=[files["bad (1)"], files["inner"]])
+    with engines.load("onnx") as loaded:
+        image = make(loaded, prompts=["a bad (1) barn"])[0]
+        assert psnr(image, stock_with(model)(**arguments(**PROMPT)).images[0]) >= LEAST_PSNR
+        checkpoint = loaded.checkpoint
+        (warning,) = checkpoint.family.pipeline().unheeded(checkpoint, loaded.tokenizers(), ["(bad (1):1.2)"], "", 7)
+        assert warning.endswith("none has: inner, Style.")

@@ -35,11 +35,14 @@ def test_each_file_is_named_and_the_fewest_plans_serve_them(built, shared, model
     write_kohya(root / "loras/xl.safetensors", lora_pairs("sdxl", layers="mid_block.*attn2"))
     save_file({"emb_params": torch.ones(2, 768)}, root / "embeddings/moss.safetensors")
     torch.save({"a.weight": torch.ones(1, 1, 1, 1), "a.bias": torch.ones(1)}, root / "upscale/x4.pth")
+    torch.save({"model": torch.nn.Linear(2, 2)}, root / "upscale/faces.pt")
+    write_controlnet(root / "xl-edges", "tinyxl")
     (root / "checkpoints/broken.safetensors").write_text("<html>Not found</html>")
     (root / "checkpoints/notes.txt").write_text("mine")
     result = run_json(root, *RANGES, "--cache-dir", shared / "cache", status=1)
     files = {os.path.relpath(each["path"], root): (each["kind"], each["detail"]) for each in result["files"]}
     assert "a web page" in files.pop("checkpoints/broken.safetensors")[1] and files.pop("upscale/x4.pth")[0] == "other"
+    assert files.pop("upscale/faces.pt")[0] == "other" and "fits none of these" in files.pop("xl-edges")[1]
     assert files == {
         "diffusers/one": ("model", "SD 1.x"),
         "diffusers/two": ("model", "SD 1.x"),
@@ -52,6 +55,7 @@ def test_each_file_is_named_and_the_fewest_plans_serve_them(built, shared, model
         sparse_checkpoint(root / "checkpoints/a.safetensors"),
         sparse_checkpoint(root / "checkpoints/xl.safetensors", "sdxl"),
     )
+    (root / "xl-edges").rename(tmp_path / "away")
     write_controlnet(root / "controlnet/edges")
     parts = [each["part"] for each in run_here("build", root, "sd15", *RANGES, "--dry-run")["parts"]]
     assert (parts.count("unet"), parts.count("controlnet")) == (4, 1)

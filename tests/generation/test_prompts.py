@@ -12,7 +12,7 @@ import engine_builder as eb
 from engine_builder.families.prompts import escaped, weighted
 from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.parameters import Parameters
-from engine_builder.generation.tags import with_tags
+from engine_builder.generation.tags import untagged, with_tags
 from engine_builder.pipelines.schedulers import check_steps, make_scheduler
 from engine_builder.spec import Size
 from tests.generation.test_generate import make
@@ -124,3 +124,19 @@ def test_samplers_by_the_names_that_uis_show(name):
 def test_a_schedule_that_a_sampler_lacks_is_refused():
     with pytest.raises(eb.InputError, match="has no use_karras_sigmas"):
         make_scheduler(FAMILIES["sd15"].settings, "Euler a Karras")
+
+
+def test_a_tag_prefers_its_own_folder_and_a_bare_embedding_is_warned_of(tmp_path):
+    for name in ("checkpoints/film.safetensors", "loras/film.safetensors", "embeddings/EasyNegative.pt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    roots = [tmp_path / "checkpoints", tmp_path]
+
+    def read(negative):
+        params = Parameters(prompts=["a <LoRA:film:1>"], negative_prompt=negative, size=Size(8, 8))
+        return with_tags({}, params, roots)
+
+    assert [Path(each.path) for each in read("")[0]["loras"]] == [tmp_path / "loras/film.safetensors"]
+    (warning,) = untagged(*read("fog, (easynegative:1.2)"), roots)
+    assert "write embedding:EasyNegative" in warning
+    assert untagged(*read("embedding:EasyNegative"), roots) == untagged(*read("EasyNegativeV2"), roots) == []

@@ -1,6 +1,8 @@
 """Looking at a remote, and collecting it while others push."""
 
 import dataclasses
+import os
+import shutil
 import socket
 import threading
 
@@ -104,3 +106,18 @@ def test_a_push_waits_for_a_collector_that_has_already_looked(spec, shared):
             bucket.delete(each.name)
     pusher.join()
     assert_whole(eb.ensure(spec, build=False))
+
+
+def test_a_folder_of_models_is_pushed_and_pulled_and_a_killed_push_is_cleared(built, shared, model, tmp_path):
+    built(swappable=True)
+    shutil.copytree(model, tmp_path / "models/one")
+    remote = tmp_path / "my remote"
+    words = (tmp_path / "models", "--parts=vae_encoder", "--gpu=sm89", "--remote", remote, "--allow-unsigned")
+    run_here("push", *words, "--cache-dir", shared / "cache")
+    for command in ("build", "pull"):
+        assert run_here(command, *words, "--cache-dir", tmp_path / command)["counts"]["pulled"] == 1
+    blob = next((remote / "v1/blobs").rglob("*.plan"))
+    old, new = (shutil.copy(blob, f"{blob}#{number}") for number in (1, 2))
+    os.utime(old, (0, 0))
+    run_here("gc", "--remote", remote, "--older-than=1d")
+    assert [os.path.exists(each) for each in (blob, old, new)] == [True, False, True]

@@ -1,6 +1,7 @@
 """Images in, batches, readiness and stopping."""
 
 import base64
+import dataclasses
 import io
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,9 @@ def test_a_client_only_names_a_model_and_the_operator_can_watch_and_stop_it(serv
         eb.Spec(models / "my model", min_size=64, opt_size=64, max_size=128, batch=8, swappable=True, gpu="sm89")
     )
     eb.write_bundle(engines, models / "bare", weights=False)
+    eb.ensure(dataclasses.replace(engines.spec, batch=1, tokens=154, parts="unet"))
+    (models / "embeddings").mkdir()
+    (models / "embeddings/mossy.pt").touch()
     (models / "loras").mkdir()
     write_kohya(models / "loras/film.safetensors", lora_pairs())
     (models / "outside.safetensors").symlink_to(write_kohya(tmp_path / "secret.safetensors", lora_pairs()))
@@ -91,6 +95,8 @@ def test_a_client_only_names_a_model_and_the_operator_can_watch_and_stop_it(serv
         until(lambda: service.metric("queue", kind="generations"))
         together = list(pool.map(lambda order: paint(**order), orders))
         assert busy.result()["batched"] == 1 and max(each["batched"] for each in together) >= 4
+        (warning,) = paint(prompts=["mossy " + "a " * 100])["warnings"]  # and none that it was cut
+        assert "write embedding:mossy" in warning
         assert all(
             psnr(image_of(each), image_of(paint(**order))) > 50 for each, order in zip(together, orders, strict=True)
         )

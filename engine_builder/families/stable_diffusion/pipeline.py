@@ -14,7 +14,7 @@ from transformers import CLIPTokenizer
 
 from engine_builder.core.errors import InputError
 from engine_builder.families.adapter import Parts
-from engine_builder.families.added_tokens import VECTORS, expanded, text_inputs
+from engine_builder.families.added_tokens import VECTORS, expanded, names_in, text_inputs, with_names_escaped
 from engine_builder.families.family import Checkpoint, Settings
 from engine_builder.families.prompts import BREAK, weighted
 from engine_builder.families.stable_diffusion.definition import published_name, unet_of
@@ -131,7 +131,15 @@ def unheeded(
     checkpoint: Checkpoint, tokenizers: Mapping[str, Any], texts: Sequence[str], negative: str, guidance: float
 ) -> list[str]:
     """What the model will not take notice of."""
-    return []
+    if not checkpoint.embeddings:
+        return []
+    used: set[str] = set()
+    for each in tokenizers.values():
+        ids = {token for text in (*texts, negative) for chunk in _chunks(each, text) for token, _ in chunk}
+        used |= names_in(each, ids)
+    vectors = [by_part for name, by_part in checkpoint.embeddings.items() if name in used]
+    unused = [name for name, by_part in checkpoint.embeddings.items() if not any(by_part is v for v in vectors)]
+    return [f"An --embedding does nothing unless a prompt names it, and none has: {', '.join(unused)}."] * bool(unused)
 
 
 def words_in(tokens: int) -> int:
@@ -192,7 +200,7 @@ def _encode(
 def _chunks(tokenizer: Any, prompt: str) -> list[list[tuple[int, float]]]:
     """Each token with its weight."""
     chunks: list[list[tuple[int, float]]] = [[]]
-    for text, weight in weighted(prompt):
+    for text, weight in weighted(with_names_escaped(prompt, tokenizer)):
         if text == BREAK:
             chunks.append([])
             continue
