@@ -1,6 +1,7 @@
 """What every request passes through: who may ask, how much they may send, and a line in the log."""
 
 import asyncio
+import contextlib
 import hmac
 import re
 import time
@@ -63,7 +64,11 @@ class Guard:
             return message
 
         try:
-            await (self._refusal(scope) or self._apps[_largest(scope)])(scope, in_time, noting)
+            refused = self._refusal(scope)
+            with contextlib.suppress(HTTPException):  # closing on an unread body would reset the answer away
+                while refused and refused.status_code == 503 and (await in_time()).get("more_body"):
+                    pass
+            await (refused or self._apps[_largest(scope)])(scope, in_time, noting)
         except Exception as error:
             line["traceback"] = traceback.format_exc()
             if "status" not in line:

@@ -42,7 +42,8 @@ def test_each_file_is_named_and_the_fewest_plans_serve_them(built, shared, model
     result = run_json(root, *RANGES, "--cache-dir", shared / "cache", status=1)
     files = {os.path.relpath(each["path"], root): (each["kind"], each["detail"]) for each in result["files"]}
     assert "a web page" in files.pop("checkpoints/broken.safetensors")[1] and files.pop("upscale/x4.pth")[0] == "other"
-    assert files.pop("upscale/faces.pt")[0] == "other" and "fits none of these" in files.pop("xl-edges")[1]
+    assert files.pop("upscale/faces.pt")[0] == "other"
+    assert "fits none of these" in files.pop("xl-edges/diffusion_pytorch_model.safetensors")[1]
     assert files == {
         "diffusers/one": ("model", "SD 1.x"),
         "diffusers/two": ("model", "SD 1.x"),
