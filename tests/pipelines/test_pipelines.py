@@ -17,7 +17,9 @@ from tests.support.stock import KINDS, LEAST_PSNR, agreement, arguments, stock_p
 
 @pytest.mark.parametrize("swappable", [False, True])
 def test_all_three_tasks_match(built, model, swappable, capfd):
-    with built(swappable=swappable).load("onnx") as loaded:
+    engines = built(swappable=swappable)
+    capfd.readouterr()  # the fixture exports in this process, where the product would use a child and its log
+    with engines.load("onnx") as loaded:
         pipes = {task: loaded.pipeline(task) for task in KINDS}
         assert capfd.readouterr() == ("", "")
         for task, pipe in pipes.items():

@@ -165,7 +165,8 @@ def test_bad_weights_are_refused_and_the_old_ones_stay(built, model):
 
 def test_what_a_live_module_has_beyond_its_weights_is_used_refused_or_warned_of(built, model, tmp_path):
     pipe = stock_pipeline(model)
-    pipe.load_lora_weights(write_kohya(tmp_path / "lora.safetensors", lora_pairs(parts=["unet"], layers="attn")))
+    lora = write_kohya(tmp_path / "lora.safetensors", lora_pairs(parts=["unet"], layers="attn"))
+    pipe.load_lora_weights(tmp_path, weight_name=lora.name)
     with pytest.raises(eb.InputError, match="not fused"):
         eb.Spec(pipe)
     pipe.fuse_lora()
