@@ -36,10 +36,11 @@ def run_matrix(
 ) -> int:
     """``names`` are models and folders of them, in place of a recipe's."""
     store = Store(cache_dir)
+    found = scan(names, store.memo)
     if names:
-        found, combinations = combinations_for(scan(names, store.memo), {"swappable": True} | options, store.memo)
+        found, combinations = combinations_for(found, {"swappable": True} | options, store.memo)
     else:
-        found, combinations = [], expand(options)
+        combinations = expand(options)
     if found and not as_json:
         print_table(("File", "Is", "About"), [(_short(each.path, names), each.kind, each.detail) for each in found])
         click.echo()

@@ -138,7 +138,8 @@ class LoraMethods:
         return denoiser, texts[0]
 
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
-        names, now = self._known(adapter_names), self._now
+        names = self._known(adapter_names)
+        now = self._now
         if fused := [name for name in names if any(name in each for each in now.fused)]:
             raise InputError(f"The adapter {fused[0]} is fused. Call unfuse_lora() first, or unload_lora_weights().")
         files, strengths = ({n: v for n, v in each.items() if n not in names} for each in (now.files, now.strengths))
@@ -162,7 +163,8 @@ class LoraMethods:
         adapter_names: Any = None,
     ) -> None:
         """As in diffusers, ``lora_scale`` scales the active adapters, and they stay so once they are unfused."""
-        now, sides = self._now, self._sides(components)
+        now = self._now
+        sides = self._sides(components)
         names = self._known(adapter_names or now.active)
         strengths = now.strengths | {
             name: tuple(
