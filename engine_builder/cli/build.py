@@ -10,7 +10,6 @@ import msgspec
 from engine_builder import api
 from engine_builder.cli.options import building_options, matrix_options, sign_option
 from engine_builder.cli.output import print_json, print_table, progress
-from engine_builder.core.errors import InputError
 from engine_builder.core.files import absolute
 from engine_builder.core.units import format_bytes
 from engine_builder.networks.network import Tensor, describe
@@ -40,8 +39,6 @@ def build(
 ) -> int | None:
     """Build engines, or find them in the cache. This is the default command."""
     names = [options["model"], *more] if more else collection_in(options)
-    if names and "matrix" in options:
-        raise InputError("Name the models in the matrix or on the command line, but not in both.")
     if "matrix" in options or address or names:
         from engine_builder.cli.matrix import run_matrix
         from engine_builder.matrix.distinct import Actions

@@ -35,6 +35,8 @@ def run_matrix(
     names: Sequence[str] = (),
 ) -> int:
     """``names`` are models and folders of them, in place of a recipe's."""
+    if names and "matrix" in options:
+        raise InputError("Name the models in the matrix or on the command line, but not in both.")
     store = Store(cache_dir)
     found = scan(names, store.memo)
     if names:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import msgspec
 import obstore
@@ -120,8 +118,9 @@ class Bucket:
 
     def drop_unfinished(self, folder: str, age: timedelta) -> None:
         """In a folder, a killed upload leaves ``NAME#1``, which no listing shows."""
-        if self._url.startswith("file:"):
-            for path in Path(url2pathname(urlsplit(self._url).path), folder).rglob("*#[0-9]*"):
+        with self._open() as store:
+            is_local = isinstance(store, obstore.store.LocalStore)
+            for path in Path(store.prefix, folder).rglob("*#[0-9]*") if is_local else ():
                 with contextlib.suppress(FileNotFoundError):
                     if time.time() - path.stat().st_mtime > age.total_seconds():
                         path.unlink()

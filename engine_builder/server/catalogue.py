@@ -4,16 +4,17 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from engine_builder import api
 from engine_builder.cache.store import DamageError, Store
 from engine_builder.core.errors import Error
 from engine_builder.core.files import FileState
-from engine_builder.families.family import Checkpoint, Model
+from engine_builder.families.family import Model
 from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.parameters import Parameters
+from engine_builder.generation.selection import Selection
 from engine_builder.matrix.scan import Found, identify, paths_in
 from engine_builder.networks.network import CHUNK
 from engine_builder.plans.plan import Plan
@@ -58,23 +59,15 @@ class Catalogue:
         return [dict(zip(("name", "kind", "family"), row, strict=True)) for row in dict.fromkeys(rows)]
 
     def built_as(
-        self,
-        options: dict[str, Any],
-        checkpoint: Checkpoint,
-        params: Parameters,
-        is_sized: bool,
-        tokens: Callable[[], int],
+        self, options: dict[str, Any], selection: Selection, params: Parameters, is_sized: bool
     ) -> Built | None:
         """For a request that only names a model: the options of cached engines that serve it.
 
-        Unless it ``is_sized``, they may be for another size than the family's. ``tokens`` gives the length of its
-        longest prompt, which takes a tokenizer, so it is asked only where that decides.
+        Unless it ``is_sized``, they may be for another size than the family's.
         """
         if options.keys() - set(Model.__struct_fields__):
             return None
-        if time.monotonic() - self._listed < _FRESH and (
-            built := self._best(options, checkpoint, params, True, tokens)
-        ):
+        if time.monotonic() - self._listed < _FRESH and (built := self._best(options, selection, params, True)):
             return built
         plans = []
         for manifest in (each for each in Store(self._settings.cache_dir).manifests() if each.key.kind == "plan"):
@@ -82,20 +75,15 @@ class Catalogue:
                 plans.append((plan_in(manifest), "split_weights" in manifest.key.identity["options"]))
         self._plans = plans
         self._listed = time.monotonic()
-        return self._best(options, checkpoint, params, is_sized, tokens)
+        return self._best(options, selection, params, is_sized)
 
-    def _best(
-        self,
-        options: dict[str, Any],
-        checkpoint: Checkpoint,
-        params: Parameters,
-        is_sized: bool,
-        tokens: Callable[[], int],
-    ) -> Built | None:
+    def _best(self, options: dict[str, Any], selection: Selection, params: Parameters, is_sized: bool) -> Built | None:
         """One that cuts the prompt least, then in 16 bits, baked, tuned nearest, and with the largest batch."""
+        checkpoint = selection.checkpoint
         network = checkpoint.networks[checkpoint.family.DENOISER]
         plans = [(plan, is_split) for plan, is_split in self._plans if plan.network == network]
-        needed = tokens() if len({plan.profiles[0]["tokens"].max for plan, _ in plans}) > 1 else 0
+        lengths = {plan.profiles[0]["tokens"].max for plan, _ in plans}
+        needed = selection.tokens_needed([params]) if len(lengths) > 1 else 0  # counting may load a tokenizer
         sizes = params.sizes(checkpoint.side_step)
         ranked = {}
         for plan, is_split in plans:

@@ -3,7 +3,6 @@
 import base64
 import concurrent.futures
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -112,8 +111,7 @@ def order_for(
     chosen = [name for name in body.model_fields_set if getattr(body, name) is not None]
     params = selection.completed(params, chosen)
     is_sized = "size" in chosen or params.image is not None
-    tokens = functools.cache(functools.partial(selection.tokens_needed, [params]))
-    if not selection.bundle and (found := catalogue.built_as(options, selection.checkpoint, params, is_sized, tokens)):
+    if not selection.bundle and (found := catalogue.built_as(options, selection, params, is_sized)):
         selection = selection_for(options | found.options)
         params = dataclasses.replace(params, size=found.size)
     if not selection.bundle and selection.spec.swappable:
