@@ -63,7 +63,7 @@ class Spec:
     exact: bool = False
     precision: str | None = None
     swappable: bool = False
-    split_weights: bool = False
+    split_weights: bool | None = None
     parts: str | Sequence[str] = ()
     revision: str | None = None
     vae: str | os.PathLike[str] | None = _option(None, path=True)
@@ -114,7 +114,7 @@ class Spec:
             check_choice(self.prediction_type, "--prediction-type", PREDICTION_TYPES)
         for name in _BOOL_FIELDS:
             value = getattr(self, name)
-            if not isinstance(value, bool):
+            if not isinstance(value, bool) and (name, value) != ("split_weights", None):
                 raise InputError(f"{name} must be true or false, not {value!r}.")
 
     def _check_combinations(self) -> None:

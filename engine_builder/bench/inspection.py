@@ -16,7 +16,9 @@ from engine_builder.core.child import run_child
 from engine_builder.core.errors import BuildError
 from engine_builder.core.events import Reporter
 from engine_builder.model.opener import ModelOpener
+from engine_builder.networks.block import Block
 from engine_builder.networks.dtypes import DTYPE_NAMES, QUANT_MAX
+from engine_builder.networks.layer_format import FP16_SUMS
 from engine_builder.networks.shapes import Profile, Range, shape_at
 from engine_builder.options.sizes import Size
 from engine_builder.plans.shapes import choose_profile
@@ -29,6 +31,8 @@ from engine_builder.resolve.pool import RESOURCES, run_in_parallel
 from engine_builder.resolve.resolution import resolve
 from engine_builder.spec import Spec
 from engine_builder.stages.kernels import Kernel, count_by_kind, read_kernels
+from engine_builder.target.cards import Card
+from engine_builder.target.roofline import PredictedTime, predict
 
 _WINDOW_OFFSET = 16
 """Each stand-in weight starts this many values after the one before it, in the same array of noise."""
@@ -60,48 +64,53 @@ class Inspection(msgspec.Struct, frozen=True, kw_only=True):
     linear_flops: int | None = None
     flops_in_8_bits: int = 0
     weight_bytes: int = 0
+    fp32_bytes: int = 0
+    """The size of the large fp32 tensors that its kernels write."""
+    predicted: PredictedTime = PredictedTime()
+    predicted_with_fp32_sums: PredictedTime = PredictedTime()
     layers: int = 1
     """The number of layers that run on a block's plan. Every count here is for one of them."""
 
 
-def inspect_spec(spec: Spec, store: Store, size: Size | None, report: Reporter) -> list[Inspection]:
-    """Inspect each part of the spec at this image size, or else at the size that its plan is tuned for.
+def whole_jobs(spec: Spec, store: Store, size: Size | None, report: Reporter) -> list[tuple[Job, dict[str, int]]]:
+    """Return each part's job, with its lengths at this image size or else at the size that its plan is tuned for.
 
     No count depends on the values of weights, so none are read or downloaded.
     """
-    weightless_spec = dataclasses.replace(spec, swappable=True)
+    weightless_spec = dataclasses.replace(spec, swappable=True, split_weights=spec.swappable and spec.split_weights)
     resolved = resolve(weightless_spec, ModelOpener(store.memo), download=True, report=report)
     sides = size._asdict() if size else {}
-    largest_first = sorted(resolved.jobs.values(), key=lambda job: -len(job.network.weights()))
-    tasks = []
-    for job in largest_first:
+    jobs = []
+    for job in resolved.jobs.values():
         part_sides = {axis: side for axis, side in sides.items() if axis in job.profiles[0]}
         profile = job.profiles[choose_profile(job.part, job.network, job.profiles, part_sides, spec)]
-        job = replace(job, swappable=spec.swappable, profiles=(profile,))
-        if not job.swappable:
+        if not spec.swappable:
             check_build_ram(job.part, job.network, job.precision, job.quantization)
-        shape = shape_at(profile, "opt") | part_sides
-        tasks.append(functools.partial(_inspect_part, store, job, shape))
+        jobs.append(
+            (replace(job, swappable=spec.swappable, profiles=(profile,)), shape_at(profile, "opt") | part_sides)
+        )
+    return jobs
+
+
+def inspect_jobs(
+    jobs: Sequence[tuple[Job, dict[str, int]]], store: Store, card: Card, report: Reporter
+) -> list[Inspection]:
+    """Inspect each job at its lengths."""
+    largest_first = sorted(jobs, key=lambda each: -len(each[0].network.weights()))
+    tasks = [functools.partial(_inspect_part, store, job, shape, card) for job, shape in largest_first]
     inspections = {inspection.part: inspection for _, inspection in run_in_parallel(tasks, report)}
-    return [inspections[part] for part in resolved.jobs]
+    return [inspections[job.part] for job, _ in jobs]
 
 
-def inspect_blocks(layer_counts: Sequence[tuple[Job, int]], store: Store, report: Reporter) -> list[Inspection]:
-    """Inspect the plans of these blocks, each at the lengths that it is tuned for."""
-    tasks = [functools.partial(_inspect_part, store, job, shape_at(job.profiles[0], "opt")) for job, _ in layer_counts]
-    inspections = dict(run_in_parallel(tasks, report))
-    return [replace(inspections[index], layers=layers) for index, (_, layers) in enumerate(layer_counts)]
-
-
-def _inspect_part(store: Store, job: Job, shape: dict[str, int], report: Reporter) -> Inspection:
+def _inspect_part(store: Store, job: Job, shape: dict[str, int], card: Card, report: Reporter) -> Inspection:
     log = store.logs / f"inspect-{job.graph_key.id}.log"
     with scratch_folder(store.scratch) as scratch:
         stage_graph(store, job, scratch, log, report)
         with RESOURCES.reserve(job.memory_bytes, report, gpu=job.target.backend == "tensorrt"):
-            return run_child(f"{job.part}: inspecting", log, report, _compile_and_count, job, shape, scratch)
+            return run_child(f"{job.part}: inspecting", log, report, _compile_and_count, job, shape, card, scratch)
 
 
-def _compile_and_count(report: Reporter, job: Job, shape: dict[str, int], scratch: Path) -> Inspection:
+def _compile_and_count(report: Reporter, job: Job, shape: dict[str, int], card: Card, scratch: Path) -> Inspection:
     """Compile the part for its ranges and for the one shape, and count their kernels. This runs in a child process."""
     from engine_builder.stages.compile import Compilation, compile_plan
 
@@ -111,7 +120,9 @@ def _compile_and_count(report: Reporter, job: Job, shape: dict[str, int], scratc
 
     def compile_for(profiles: tuple[Profile, ...]) -> Any:
         profiled_plan = replace(plan, profiles=profiles)
-        compilation = Compilation(profiled_plan, scratch / GRAPH_FILE, baked_weights, job.optimization_level, True)
+        compilation = Compilation(
+            profiled_plan, scratch / GRAPH_FILE, baked_weights, job.optimization_level, job.workspace_limit, True
+        )
         return compile_plan(compilation, scratch / PLAN_FILE, report)
 
     static_profiles = ({axis: Range(length, length, length) for axis, length in shape.items()},)
@@ -121,6 +132,7 @@ def _compile_and_count(report: Reporter, job: Job, shape: dict[str, int], scratc
         raise BuildError("this TensorRT did not list its kernels. Its plans are not affected.")
     kernels = read_kernels(dynamic_build.listings[-1])
     static_kernels = read_kernels(static_build.listings[-1])
+    sized_kernels = [kernel for kernel in static_kernels if kernel.bytes is not None]
     kinds = count_by_kind(kernels)
     fused_attention = kinds.get("attention", 0)
     weight_names = {weight.name for weight in plan.weight_inputs}
@@ -142,7 +154,17 @@ def _compile_and_count(report: Reporter, job: Job, shape: dict[str, int], scratc
         linear_flops=static_build.linear_flops,
         flops_in_8_bits=sum(kernel.flops_in_8_bits for kernel in static_kernels),
         weight_bytes=job.weight_bytes,
+        fp32_bytes=sum(kernel.fp32_bytes for kernel in static_kernels),
+        predicted=predict((kernel.work(_kinds_that_sum_in_fp16(job)) for kernel in sized_kernels), card),
+        predicted_with_fp32_sums=predict((kernel.work(()) for kernel in sized_kernels), card),
     )
+
+
+def _kinds_that_sum_in_fp16(job: Job) -> tuple[str, ...]:
+    """Return the kinds of fp16 kernel that the job's graph does not ask to sum in fp32."""
+    if isinstance(job.network, Block):
+        return ("matmul",) if FP16_SUMS in job.network.arithmetics else ()
+    return ("matmul", "convolution", *(() if job.network.needs_fp32_attention else ("attention",)))
 
 
 def _copies_a_weight(kernel: Kernel, weight_names: set[str]) -> bool:

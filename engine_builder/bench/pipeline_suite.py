@@ -48,7 +48,7 @@ def _measure_variant(
     idle_memory = settled_memory(settings)
     started = time.perf_counter()
     largest = max(settings.cases, key=lambda params: math.prod(params.size) * params.count)
-    with selection.load(largest, GpuMemory(), on_plans=variant == BLOCKS_VARIANT) as loaded:
+    with selection.load(largest, GpuMemory(), on_plans=variant == BLOCKS_VARIANT, insist=True) as loaded:
         if variant == "compile":
             _compile_blocks(loaded)
         yield load_time_record(variant, started, settings)

@@ -8,8 +8,8 @@ import torch
 from diffusers import FluxTransformer2DModel
 
 from engine_builder.blocks.acceleration import Acceleration
+from engine_builder.blocks.comparison import TOLERANCES
 from engine_builder.blocks.plans import Plans
-from engine_builder.blocks.verdicts import TOLERANCES
 from engine_builder.cache.store import Store
 from engine_builder.core.errors import Error
 from engine_builder.core.events import Reporter
@@ -29,7 +29,7 @@ def try_blocks(report: Reporter, runtime: str, spec: Spec, cache: Path) -> tuple
     stock = FluxTransformer2DModel(**_CONFIG).eval().to(device).half()
     model = copy.deepcopy(stock)
     # A block this small may well be faster in torch, and the point is to run its plan.
-    plans = Plans(spec, Store(cache), runtime, build=True, report=report, keeps_slower=True)
+    plans = Plans(spec, Store(cache), runtime, build=True, report=report, insist=True)
     errors = []
     with Acceleration({"transformer": model}, spec, plans, report) as acceleration:
         for size in _SIZES:

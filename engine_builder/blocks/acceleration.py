@@ -13,7 +13,7 @@ from engine_builder.blocks.hooks import forward_chain, install_innermost, uninst
 from engine_builder.blocks.host_block import HostBlock
 from engine_builder.blocks.kinds import Kind
 from engine_builder.blocks.layer import Layer
-from engine_builder.blocks.plans import Plans
+from engine_builder.blocks.plans import Choice, Plans
 from engine_builder.blocks.quantizing import (
     dequantize_block,
     find_obstacle_to_quantizing,
@@ -47,12 +47,14 @@ def accelerate(
     backend: str = "auto",
     gpu: str | Sequence[str] = (),
     any_driver: bool = False,
+    insist: bool = False,
 ) -> "Acceleration":
     """Run the repeated blocks of a diffusers pipeline's denoisers, or of one torch module, on plans.
 
     Each plan is found, pulled or built during the first call that needs it, so ``on_event`` and ``cancel`` apply to the
     model's later calls. ``precision`` may be ``fp8`` or ``int8``, which rounds the blocks' weights in place. A block
-    for which there is no right plan runs in torch, with a warning. docs/accelerate.md is the guide.
+    for which there is no right plan runs in torch, with a warning. So does one that is faster there, unless ``insist``
+    is set. docs/accelerate.md is the guide.
     """
     check_choice(runtime, "runtime", RUNTIMES)
     denoisers = find_denoisers(host)
@@ -68,7 +70,7 @@ def accelerate(
     )
     store = Store(cache_dir)
     report = Reporter(on_event, cancel)
-    return Acceleration(denoisers, spec, Plans(spec, store, runtime, build, report), report)
+    return Acceleration(denoisers, spec, Plans(spec, store, runtime, build, report, insist), report)
 
 
 def _model_name(host: Any) -> str:
@@ -104,7 +106,7 @@ class Acceleration:
         self._layers[block] = layer
         kind.layer_count += 1
         if not install_innermost(block, layer):
-            kind.outcome_in_torch(layer, "its forward method has been replaced")
+            kind.outcome_of(layer, Choice(reason="its forward method has been replaced"))
         elif self._quantization:
             quantize_block(block, self._quantization)
 
@@ -120,7 +122,7 @@ class Acceleration:
             if self._quantization:
                 dequantize_block(block)
         self._layers.clear()
-        self._plans.close()
+        self._plans.loader.close()
 
     def __enter__(self) -> Self:
         return self

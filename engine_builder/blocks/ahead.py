@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from engine_builder.blocks.finding import find_denoisers
-from engine_builder.blocks.rehearsal import Rehearsal, RehearsedJob
+from engine_builder.blocks.rehearsal import Rehearsal
 from engine_builder.blocks.weightless import fill_with_zeros, weightless_pipeline
 from engine_builder.cache.store import Store
 from engine_builder.checkpoints.pipeline_index import PipelineIndex
@@ -42,8 +42,8 @@ _STEPS = 2
 """Some models call their blocks in one way in the first step, and in another afterwards."""
 
 
-def rehearse(spec: Spec, store: Store, report: Reporter) -> list[RehearsedJob]:
-    """Return a job for each plan that ``accelerate`` would need for the model, at the spec's sizes and batch."""
+def rehearse(spec: Spec, store: Store, report: Reporter) -> Rehearsal:
+    """Find the plans that ``accelerate`` would need for the model, at the spec's sizes and batch."""
     _check_options(spec)
     target = choose_target(spec)
     requested = split_precision(spec.precision)
@@ -71,7 +71,7 @@ def _check_options(spec: Spec) -> None:
             )
 
 
-def _rehearse_network(spec: Spec, store: Store, target: Target, report: Reporter) -> list[RehearsedJob]:
+def _rehearse_network(spec: Spec, store: Store, target: Target, report: Reporter) -> Rehearsal:
     """Call the denoiser of a family that is described here. An alias then needs no download at all."""
     checkpoint = ModelOpener(store.memo).open(spec, with_weights=False, download=True, report=report)
     family = checkpoint.family
@@ -87,7 +87,7 @@ def _rehearse_network(spec: Spec, store: Store, target: Target, report: Reporter
         for axes in shapes:
             inputs = example_inputs(network, precision, axes, torch.device("cpu"))
             rehearsal.run(functools.partial(module, *inputs.values()))
-    return rehearsal.jobs
+    return rehearsal
 
 
 class _DenoisedError(Exception):
@@ -98,9 +98,7 @@ def _stop(*args: Any, **kwargs: Any) -> None:
     raise _DenoisedError
 
 
-def _rehearse_pipeline(
-    spec: Spec, index: PipelineIndex, target: Target, precision: str, report: Reporter
-) -> list[RehearsedJob]:
+def _rehearse_pipeline(spec: Spec, index: PipelineIndex, target: Target, precision: str, report: Reporter) -> Rehearsal:
     try:
         pipeline = weightless_pipeline(index, torch_type(precision))
     except (OSError, ValueError, TypeError, KeyError) as error:
@@ -123,7 +121,7 @@ def _rehearse_pipeline(
         ) as error:  # A pipeline may need an image, or take only one prompt. Each says so in its own way.
             first_error = first_error or f"{type(error).__name__}: {error}"
     if rehearsal.jobs:
-        return rehearsal.jobs
+        return rehearsal
     if first_error:
         raise InputError(
             f"{spec.model}: its pipeline failed on a plain prompt ({first_error}). "

@@ -27,7 +27,7 @@ class Captures:
         """Return a graph that is right for the call. Raise ``CaptureError`` if none can be had."""
         for _, known in self._captures:
             if known.was_made_for(call) and (fit := self._fit(known, call)):
-                return known.with_formats(call.formats), fit
+                return known, fit
         failure_key = _failure_key(call)
         if failure_key in self._failures:
             raise CaptureError(self._failures[failure_key])
@@ -44,7 +44,7 @@ class Captures:
         self._report("finished", self.name, "export")
         fit = self._fit(new, call)
         assert fit is not None
-        return new.with_formats(call.formats), fit
+        return new, fit
 
     def _fit(self, known: Capture, call: BlockCall) -> Fit | None:
         key = (id(known), tuple(call.leaves))

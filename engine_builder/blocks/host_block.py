@@ -1,20 +1,22 @@
 """One block of a host's model: what it is like now, and how its weights are reached for the length of a call."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from engine_builder.blocks.hooks import hooks_of, weight_hooks_of
 from engine_builder.blocks.quantized_weight import QuantizedWeight
-from engine_builder.capture.arguments import Flattened, flatten_call
+from engine_builder.capture.arguments import Flattened, flatten_call, unflatten
+from engine_builder.capture.attention import HostValue, active_diffusers_backend
 from engine_builder.capture.capture import BlockCall, Capture
 from engine_builder.capture.module_state import ModuleState, weight_name
+from engine_builder.capture.steps import Submodule
 from engine_builder.capture.tracing import LeafForm, TensorForm
 from engine_builder.core.errors import CaptureError
-from engine_builder.networks.layer_format import LayerFormat
 
 Run = Callable[[Sequence[Any]], list[torch.Tensor]]
 """This runs a plan, given the weight for each place in ``state.weights`` that the plan reads."""
@@ -51,6 +53,26 @@ class HostBlock:
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flattened:
         return flatten_call(self.parameter_names, args, kwargs)
+
+    def attention_settings(self) -> Hashable:
+        """Return something that changes whenever another attention is chosen for the whole model."""
+        return active_diffusers_backend(), torch.nn.functional.scaled_dot_product_attention
+
+    def describe_attention(self, capture: Capture) -> str:
+        """Name the attention that this call would run. It is empty if the block has none."""
+        names = {}
+        for attention, call in capture.attention_calls:
+            modules = self.state.modules
+            leaves = (modules[leaf.path] if isinstance(leaf, Submodule) else leaf for leaf in call.leaves)
+            _, kwargs = unflatten(
+                call.structure, (leaf.read() if isinstance(leaf, HostValue) else leaf for leaf in leaves)
+            )
+            names[attention.function.describe(attention.function.read(), kwargs)] = None
+        return " and ".join(names)
+
+    def setting_up(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for all that is done only once: capturing, loading, comparing and timing."""
+        return contextlib.nullcontext()
 
     def refresh(self) -> bool:
         """Describe the block anew if more than its weights' values has changed, and say whether it has."""
@@ -93,7 +115,7 @@ class HostBlock:
                 forms.append(None)
                 continue
             if isinstance(weight, QuantizedWeight):
-                formats[weight_name(slot)] = LayerFormat(weight.quantization)
+                formats[weight_name(slot)] = weight.layer_format
             elif type(weight) not in PLAIN_TENSORS:
                 raise CaptureError(f"its weight {slot.path}.{slot.key} is a {type(weight).__name__}")
             dtype = compute_types.get(slot.path, weight.dtype) if weight.is_floating_point() else weight.dtype

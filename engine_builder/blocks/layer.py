@@ -1,31 +1,62 @@
-"""The function that takes the place of one block's ``forward``. It sends each call to a plan, or else to torch."""
+"""The function that takes the place of one block's ``forward``. It sends each call to plans, or else to torch."""
 
+import contextlib
 import copy
-from collections.abc import Hashable
-from typing import Any
+import time
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from engine_builder.blocks.first_call import check_first_call
 from engine_builder.blocks.host_block import HostBlock
 from engine_builder.blocks.kinds import Kind, Outcome
-from engine_builder.blocks.plans import in_one_line
+from engine_builder.blocks.loading import RETRY_SECONDS, in_one_line
+from engine_builder.blocks.plans import Choice
 from engine_builder.blocks.route import Route, deliver, device_of
+from engine_builder.blocks.trial import run_on_trial
 from engine_builder.capture.arguments import Flattened
 from engine_builder.core.errors import CancelledError, CaptureError, Error, is_out_of_memory
 
 _MAX_ROUTES = 32
+_NO_RESULT = object()
+
+
+class Decision(NamedTuple):
+    """Where the calls of one layer go that have the same shapes."""
+
+    route: Route | None
+    outcome: Outcome
+    retry_at: float
+
+    @property
+    def has_lost(self) -> bool:
+        return self.route is not None and bool(self.route.plan.fault or self.route.timing.loss)
+
+
+def _reason_of(error: Exception) -> str:
+    if isinstance(error, CaptureError):
+        return str(error)
+    return f"its host works in a way that trt-build does not know ({type(error).__name__}: {in_one_line(error)})"
+
+
+@contextlib.contextmanager
+def _reading_the_host() -> Iterator[None]:
+    """A host may change any of its private names, and torch can run the block all the same."""
+    try:
+        yield
+    except Exception as error:
+        raise CaptureError(_reason_of(error)) from error
 
 
 class Layer:
-    """One block of the host's model. Every call checks that its plan still stands for the block and its arguments."""
+    """One block of the host's model. Every call checks that its plans still stand for the block and its arguments."""
 
     def __init__(self, block: HostBlock, kind: Kind) -> None:
         self.block = block
         self.kind = kind
         self.is_active = True
         self.__wrapped__ = block.own_forward  # This gives ``inspect.signature`` the block's own parameters.
-        self._routes: dict[Hashable, tuple[Route | None, Outcome]] = {}
+        self._decisions: dict[Hashable, Decision] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block = self.block
@@ -34,28 +65,42 @@ class Layer:
         try:
             call = block.flatten(args, kwargs)
             if block.refresh():
-                self._routes.clear()
+                self._decisions.clear()
             self._check_modes(call)
-        except CaptureError as error:
-            return self._run_in_torch(self.kind.outcome_in_torch(self, str(error)), args, kwargs)
+        except Exception as error:
+            self._count_in_torch(self.kind.outcome_of(self, Choice(reason=_reason_of(error))))
+            return block.forward(*args, **kwargs)
 
         forms = [leaf if type(leaf) is int else (leaf.dtype, leaf.shape, leaf.device) for leaf in call.leaves]
-        key = (call.structure, *forms)
-        route, outcome = self._routes.get(key) or self._add_route(key, call)
-        outputs = None
-        if route is not None and route.plan.runner is not None:
+        key = (call.structure, block.attention_settings(), *forms)
+        decision = self._decisions.get(key)
+        if decision is None or decision.has_lost or (decision.route is None and time.monotonic() > decision.retry_at):
+            decision = self._decide(key, call)
+        failure = None
+        while route := decision.route:
             try:
-                outputs = self._run(route, call)
-            except Exception as error:
-                outcome = self._explain_failed_run(route, error) or outcome
-        if route is None or outputs is None:
-            return self._run_in_torch(outcome, args, kwargs)
-        outcome.calls += 1
-        return deliver(route.capture.effects, call, outputs)
+                result = self._run(route, call)
+            except CancelledError:
+                raise
+            except Exception as error:  # The host's attention runs in there too, and may raise anything.
+                failure = error.with_traceback(None)
+                break
+            if decision.has_lost:
+                decision = self._decide(key, call)
+            if result is not _NO_RESULT:
+                decision.outcome.calls += 1
+                return result
+            if decision.route is route:
+                break
+        if failure is None:
+            self._count_in_torch(decision.outcome)
+            return block.forward(*args, **kwargs)
+        result = block.forward(*args, **kwargs)  # If this fails too, then the call is at fault and not the plan.
+        self._count_in_torch(self._blame(key, call, decision, failure).outcome)
+        return result
 
-    def _run_in_torch(self, outcome: Outcome, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _count_in_torch(self, outcome: Outcome) -> None:
         outcome.calls += 1
-        return self.block.forward(*args, **kwargs)
 
     def _check_modes(self, call: Flattened) -> None:
         """Raise ``CaptureError`` if torch is in a mode in which the block does more than its plan."""
@@ -66,40 +111,51 @@ class Layer:
         if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
             raise CaptureError("it is called under torch.autocast, which chooses other types than a plan has")
 
-    def _add_route(self, key: Hashable, call: Flattened) -> tuple[Route | None, Outcome]:
-        if len(self._routes) >= _MAX_ROUTES:
-            self._routes.clear()
-        kind = self.kind
-        with kind.lock:
+    def _decide(self, key: Hashable, call: Flattened) -> Decision:
+        block, kind = self.block, self.kind
+        earlier = self._decisions.get(key)
+        if len(self._decisions) >= _MAX_ROUTES:
+            self._decisions.clear()
+        route = None
+        with kind.lock, block.setting_up():
             try:
-                capture, fit = kind.captures.find_or_capture(self.block.describe_call(call))
-                plan = kind.plans.plan_for(kind.name, capture, fit.axes, device_of(call))
-                self._routes[key] = (Route(self.block, capture, fit, plan, call), kind.outcome_of_plan(self, plan))
+                with _reading_the_host():
+                    described = block.describe_call(call)
+                capture, fit = kind.captures.find_or_capture(described)
+                with _reading_the_host():
+                    attention = block.describe_attention(capture)
+                choice = kind.plans.choose(kind.name, described, capture, fit.axes, device_of(call), attention)
+                if choice.plan and choice.timing and not choice.reason:
+                    with _reading_the_host():
+                        route = Route(block, fit, choice.plan, choice.timing, call)
             except CaptureError as error:
-                self._routes[key] = (None, kind.outcome_in_torch(self, str(error)))
-            return self._routes[key]
+                choice = Choice(reason=str(error))
+            outcome = kind.outcome_of(self, choice, earlier.outcome if earlier and earlier.has_lost else None)
+            self._decisions[key] = Decision(route, outcome, choice.retry_at)
+            return self._decisions[key]
 
-    def _run(self, route: Route, call: Flattened) -> list[torch.Tensor] | None:
-        """Return the plan's outputs, or None if the call is left to torch."""
-        if route.kind_of_call in route.plan.checked:
-            return route.run(call.leaves)
-        with self.kind.lock:
-            outputs = check_first_call(self.block, route, call)
-        self.kind.announce(route.plan)
-        return outputs
+    def _run(self, route: Route, call: Flattened) -> Any:
+        """Return the block's result, or ``_NO_RESULT`` if the plans' result cannot be trusted."""
+        if route.is_settled:
+            return deliver(route.capture.effects, call, route.run(call.leaves))
+        with self.kind.lock, self.block.setting_up():
+            outputs = run_on_trial(self.block, route, call)
+            route.calls += 1
+            return _NO_RESULT if outputs is None else deliver(route.capture.effects, call, outputs)
 
-    def _explain_failed_run(self, route: Route, error: Exception) -> Outcome | None:
-        """Note why a plan could not run. Return the outcome of this one call, if the plan may serve others."""
-        if isinstance(error, CaptureError):
-            return self.kind.outcome_in_torch(self, str(error))
-        if is_out_of_memory(error):
-            return self.kind.outcome_in_torch(self, "its plan needs more memory than is free")
-        is_from_a_runtime = isinstance(error, Error) or type(error).__module__.startswith("onnxruntime")
-        if isinstance(error, CancelledError) or not is_from_a_runtime:
-            raise error
-        route.plan.retire(f"its plan failed: {in_one_line(error)}")
-        self.kind.announce(route.plan)
-        return None
+    def _blame(self, key: Hashable, call: Flattened, decision: Decision, error: Exception) -> Decision:
+        """Decide anew after a run has failed. Only a fault of the plan's own keeps it from other calls."""
+        assert decision.route is not None
+        if not isinstance(error, CaptureError) and not is_out_of_memory(error):
+            cause = in_one_line(error) if isinstance(error, Error) else f"{type(error).__name__}: {in_one_line(error)}"
+            decision.route.plan.fault = f"its plan failed: {cause}"
+            return self._decide(key, call)
+        reason = str(error) if isinstance(error, CaptureError) else "its plan needs more memory than is free"
+        outcome = self.kind.outcome_of(
+            self, Choice(reason=reason), None if decision.outcome.calls else decision.outcome
+        )
+        self._decisions[key] = Decision(None, outcome, time.monotonic() + RETRY_SECONDS)
+        return self._decisions[key]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the model gets its own ``forward`` back, since a plan is bound to the original's weights."""

@@ -1,170 +1,151 @@
-"""Get and load the plans of captured blocks, and hold what is known about each."""
+"""Choose the form in which a call of a block runs: the one predicted fastest that has not proved wrong or slow."""
 
-import contextlib
-import dataclasses
-import threading
+import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from engine_builder.blocks.jobs import block_job, ensure_blocks
+from engine_builder.blocks.forms import Form, forms_of
+from engine_builder.blocks.loading import BlockPlan, Failure, PlanLoader
+from engine_builder.blocks.prediction import BlockWork
 from engine_builder.blocks.verdicts import Times, VerdictFile
 from engine_builder.cache.store import Store
-from engine_builder.capture.capture import Capture
-from engine_builder.core.errors import CancelledError, CaptureError, DamagedEngineError, Error
+from engine_builder.capture.capture import BlockCall, Capture
+from engine_builder.capture.lengths import evaluate
+from engine_builder.core.errors import CaptureError
 from engine_builder.core.events import Reporter
-from engine_builder.core.files import sha256_of
-from engine_builder.networks.shapes import Profile, takes_lengths
 from engine_builder.options.precision import split_precision
-from engine_builder.plans.plan import Engine
 from engine_builder.resolve.resolution import check_target_supports
-from engine_builder.runtime.block_runners import BlockRunner, BlockShapes, OnnxBlockRunner, TensorRtBlockRunner
-from engine_builder.runtime.device import Device
-from engine_builder.runtime.kernel_cache import kernel_file
 from engine_builder.spec import Spec
-from engine_builder.target.fit import check_plan_runs_on, gpu_to_run_on
+from engine_builder.target.cards import card_for
+from engine_builder.target.fit import gpu_to_run_on
 from engine_builder.target.machine import choose_target
 
-_MAX_REMEMBERED_SHAPES = 64
+_CLEAR_LOSS = 0.9
+"""A form whose predicted speed is below this share of the host's is not built."""
 
 
 @dataclass(eq=False)
-class BlockPlan:
-    """One plan on one device, and how it has fared against the block that it was captured from."""
+class Timing:
+    """The times of one form on one device, with one attention, for calls whose tokens have one power of two."""
 
-    engine: Engine
-    runner: BlockRunner | None
-    """This is None once the plan has lost to torch."""
-    device: Device | None
-    """The GPU that it runs on. This is None with the ``onnx`` runtime, which is never timed."""
-    verdict_file: VerdictFile | None
-    keeps_slower: bool = False
-    reason: str = ""
-    """Why torch runs in its place, if it does."""
-    error: float | None = None
-    """The largest relative error that a comparison has found."""
-    times: Times | None = None
-    checked: set[Hashable] = field(default_factory=set)
-    """The kinds of call in which it has matched the block."""
-    shapes: dict[Hashable, BlockShapes] = field(default_factory=dict)
+    attention: str
+    predicted: Times
+    card: str
+    """The card that the prediction is for."""
+    device: int | None
+    """The GPU's index. It is None with the ``onnx`` runtime, which is never timed."""
+    file: VerdictFile | None
+    is_insisted_on: bool
+    measured: Times | None = None
 
     @property
-    def loses_on_time(self) -> bool:
-        return self.times is not None and self.times.torch_is_faster and not self.keeps_slower
+    def is_due(self) -> bool:
+        return self.device is not None and self.measured is None
 
-    def shapes_at(self, axes: Mapping[str, int]) -> BlockShapes:
-        """Return the one object that stands for these lengths, so that the runner sees when they have not changed."""
-        key = tuple(axes.items())
-        if key not in self.shapes:
-            if len(self.shapes) >= _MAX_REMEMBERED_SHAPES:
-                self.shapes.clear()
-            self.shapes[key] = BlockShapes.at(self.engine, axes)
-        return self.shapes[key]
+    @property
+    def loss(self) -> str:
+        """Why the form should not run. It is empty if the form is not known to be slower than torch."""
+        if self.is_insisted_on:
+            return ""
+        if self.measured:
+            return self.measured.describe_loss() if self.measured.torch_is_faster else ""
+        speedup = self.predicted.torch_ms / self.predicted.plan_ms
+        return f"its plan is predicted to run at {speedup:.2f}x torch's speed" if speedup < _CLEAR_LOSS else ""
 
-    def retire(self, reason: str) -> None:
-        """Leave the plan's calls to torch from now on."""
-        self.reason = reason
-        runner, self.runner = self.runner, None
-        if runner is not None:
-            runner.close()
+
+class Choice(NamedTuple):
+    """Where some calls run. If that is in torch, ``plan`` and ``timing`` are those of the last form that was tried."""
+
+    plan: BlockPlan | None = None
+    timing: Timing | None = None
+    reason: str = ""
+    """Why they run in torch. It is empty if they run on the plan."""
+    is_only_slower: bool = False
+    passed_over: tuple[str, ...] = ()
+    """The forms that came earlier, each with what was wrong with it."""
+    retry_at: float = math.inf
+    """When the reason may have passed, by ``time.monotonic``."""
 
 
 class Plans:
     """The plans of one accelerated model. Making this checks that the machine can run them."""
 
     def __init__(
-        self, spec: Spec, store: Store, runtime: str, build: bool, report: Reporter, keeps_slower: bool = False
+        self, spec: Spec, store: Store, runtime: str, build: bool, report: Reporter, insist: bool = False
     ) -> None:
-        """With ``keeps_slower``, a plan that is right goes on running even if torch is faster."""
-        self._keeps_slower = keeps_slower
+        """With ``insist``, a plan that is right runs even if torch is faster. The ``onnx`` runtime always insists."""
+        self._insists = insist or runtime == "onnx"
         self._spec = spec
         self._store = store
         self.runtime = runtime
-        self._build = build
-        self._report = report
-        self._devices: dict[int, tuple[Device, threading.Lock]] = {}
-        self._plans: dict[Hashable, list[BlockPlan]] = {}
-        self._failures: dict[Hashable, list[tuple[Profile, str]]] = {}
+        self.loader = PlanLoader(spec, store, runtime, build, report)
+        self._timings: dict[Hashable, Timing] = {}
         if runtime == "tensorrt":
-            self._device_at(spec.device)
+            self.loader.device_at(spec.device)
         self.target = choose_target(spec)
         check_target_supports(split_precision(spec.precision), self.target)
 
-    def _device_at(self, index: int) -> tuple[Device, threading.Lock]:
-        if index not in self._devices:
-            gpu_to_run_on(index)
-            self._devices[index] = (Device(index), threading.Lock())
-        return self._devices[index]
-
-    def plan_for(self, name: str, capture: Capture, axes: Mapping[str, int], where: torch.device) -> BlockPlan:
-        """Return a plan that takes these lengths. Raise ``CaptureError`` if none can be had."""
+    def choose(
+        self, name: str, call: BlockCall, capture: Capture, axes: Mapping[str, int], where: torch.device, attention: str
+    ) -> Choice:
+        """Return the best form that is left, with its plans loaded. Raise ``CaptureError`` if none can apply."""
         index = self._spec.device if self.runtime == "onnx" or where.index is None else where.index
-        if self.runtime == "tensorrt" and where != self._device_at(index)[0].torch:
+        if self.runtime == "tensorrt" and where != self.loader.device_at(index).torch:
             raise CaptureError(f"its tensors are on the device {where}, and not on an NVIDIA GPU")
-        key = (capture.network, index)
-        for plan in self._plans.get(key, ()):
-            if takes_lengths(plan.engine.profiles[0], axes):
-                return plan
-        for profile, reason in self._failures.get(key, ()):
-            if takes_lengths(profile, axes):
-                raise CaptureError(reason)
-        spec = dataclasses.replace(self._spec, device=index)
-        job = block_job(name, capture, axes, spec, choose_target(spec, capture.quantization))
-        try:
-            engine = ensure_blocks(self._store, spec, [job], self._build, self._report)[name]
-            try:
-                plan = self._load(engine, index)
-            except DamagedEngineError:
-                _discard_damaged_files(engine)
-                plan = self._load(ensure_blocks(self._store, spec, [job], self._build, self._report)[name], index)
-        except CancelledError:
-            raise
-        except Error as error:
-            reason = f"it has no plan: {in_one_line(error)}"
-            # Another plan in the cache may take other lengths, but a build that has failed would fail again.
-            self._failures.setdefault(key, []).append(((job.profiles if self._build else job.needed)[0], reason))
-            raise CaptureError(reason) from error
-        self._plans.setdefault(key, []).append(plan)
-        return plan
+        capture.shape_rules.check_fits_tensorrt(axes)
+        timings = self._timings_of(call, capture, axes, index, attention)
+        forms = list(timings)
+        if self.runtime == "tensorrt":  # The onnx runtime is there to check the arithmetic of a full-size model.
+            forms.sort(key=lambda form: timings[form].predicted.plan_ms)
+        lost: dict[Form, Choice] = {}
+        for form in forms:
+            choice = self._try(name, form, axes, index, timings[form])
+            if not choice.reason:
+                return choice._replace(passed_over=_describe(lost))
+            lost[form] = choice
+        # A fault matters more to the user than a loss on time, and a measured loss more than a predicted one.
+        form = min(reversed(lost), key=lambda form: (lost[form].is_only_slower, timings[form].measured is None))
+        retry_at = min(choice.retry_at for choice in lost.values())
+        return lost.pop(form)._replace(passed_over=_describe(lost), retry_at=retry_at)
 
-    def _load(self, engine: Engine, index: int) -> BlockPlan:
-        if self.runtime == "onnx":
-            return BlockPlan(engine, OnnxBlockRunner(engine), device=None, verdict_file=None)
-        device, lock = self._device_at(index)
-        gpu = gpu_to_run_on(index)
-        check_plan_runs_on(engine.target, gpu, self._spec.any_driver)
-        verdict_file = VerdictFile(self._store, gpu, engine)
-        plan = BlockPlan(engine, None, device, verdict_file, self._keeps_slower)
-        if verdict := verdict_file.read():
-            plan.error, plan.times = verdict.error, verdict.times
-        if plan.times and plan.loses_on_time:
-            plan.retire(plan.times.describe_loss())
-        else:
-            plan.runner = TensorRtBlockRunner(engine, device, kernel_file(self._store, gpu, engine), lock)
-        return plan
+    def _try(self, name: str, form: Form, axes: Mapping[str, int], index: int, timing: Timing) -> Choice:
+        if timing.loss:
+            return Choice(self.loader.loaded(form, axes, index), timing, timing.loss, is_only_slower=True)
+        plan = self.loader.load(name, form, axes, index)
+        if isinstance(plan, Failure):
+            return Choice(reason=plan.reason, retry_at=plan.retry_at)
+        return Choice(plan, timing, plan.fault)
 
-    def check_again(self) -> None:
-        """Have each plan compared with its block again at its next call."""
-        for plans in self._plans.values():
-            for plan in plans:
-                plan.checked.clear()
+    def _timings_of(
+        self, call: BlockCall, capture: Capture, axes: Mapping[str, int], index: int, attention: str
+    ) -> dict[Form, Timing]:
+        card = card_for(self.target, index)
+        device = index if self.runtime == "tensorrt" else None
+        tokens = max((int(evaluate(linear.rows, axes)) for linear in capture.linears.values()), default=0)
+        size = 0 if device is None else (tokens or math.prod(axes.values())).bit_length()
+        timings = {}
+        work = None
+        for form in forms_of(capture, call, axes, card):
+            key = (form, *call.formats.items(), device, size, attention)
+            if key not in self._timings:
+                work = work or BlockWork(call, capture, axes, attention)
+                predicted = Times(work.on_plans(form, card).total_ms, work.in_the_host(card).total_ms)
+                file = None if device is None else self._verdict_file(form, device, size, attention)
+                verdict = file and file.read()
+                measured = verdict.times if verdict else None
+                self._timings[key] = Timing(attention, predicted, card.name, device, file, self._insists, measured)
+            timings[form] = self._timings[key]
+        return timings
 
-    def close(self) -> None:
-        for plans in self._plans.values():
-            for plan in plans:
-                plan.retire(plan.reason)
-        self._plans.clear()
+    def _verdict_file(self, form: Form, device: int, size: int, attention: str) -> VerdictFile:
+        """The file does not depend on the plans' ranges, so a form that has lost is not even built again."""
+        networks = [network.key() for network in form.networks]
+        subject = {"networks": networks, "target": str(self.target), "size": size, "attention": attention}
+        return VerdictFile(self._store, gpu_to_run_on(device), subject)
 
 
-def in_one_line(error: Exception) -> str:
-    """Return an error's message as a clause. The middle of a long one is left to the log, which its last line names."""
-    lines = [line.strip() for line in str(error).strip().splitlines()]
-    return " ".join(lines if len(lines) <= 3 else [*lines[:2], lines[-1]]).rstrip(".")
-
-
-def _discard_damaged_files(engine: Engine) -> None:
-    for path, sha256 in engine.files():
-        with contextlib.suppress(OSError):
-            if sha256_of(path) != sha256:
-                path.unlink()
+def _describe(lost: Mapping[Form, Choice]) -> tuple[str, ...]:
+    return tuple(f"{form}, because {choice.reason}" for form, choice in lost.items())

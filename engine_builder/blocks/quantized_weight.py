@@ -5,7 +5,8 @@ from typing import Any, Self
 import torch
 from torch.utils._pytree import tree_map_only
 
-from engine_builder.weights.quantize import quantize_matrix
+from engine_builder.networks.layer_format import LayerFormat, own_format
+from engine_builder.weights.quantize import quantize_matrix, rotate
 
 _ATEN = torch.ops.aten
 
@@ -36,17 +37,21 @@ class QuantizedWeight(torch.Tensor):
 
     @classmethod
     def from_float(cls, matrix: torch.Tensor, quantization: str) -> Self:
-        return cls.of(*quantize_matrix(matrix.detach(), quantization), matrix.dtype)
+        return cls.of(*quantize_matrix(matrix.detach(), own_format(quantization, matrix.shape[1])), matrix.dtype)
 
     @property
     def quantization(self) -> str:
         return "int8" if self.stored_values.dtype == torch.int8 else "fp8"
 
+    @property
+    def layer_format(self) -> LayerFormat:
+        return own_format(self.quantization, self.shape[1])
+
     def to_float(self) -> torch.Tensor:
-        return (self.stored_values.float() * self.scales).to(self.dtype)
+        return rotate(self.stored_values.float() * self.scales, self.layer_format.rotation_size).to(self.dtype)
 
     def _store(self, matrix: torch.Tensor) -> None:
-        values, scales = quantize_matrix(matrix, self.quantization)
+        values, scales = quantize_matrix(matrix, self.layer_format)
         self.stored_values.copy_(values)
         self.scales.copy_(scales)
 

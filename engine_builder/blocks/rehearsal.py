@@ -1,8 +1,9 @@
 """Capture a model's blocks while it runs without weights, and make the jobs that serve those calls."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,30 +11,37 @@ from msgspec.structs import replace
 
 from engine_builder.blocks.captures import Captures
 from engine_builder.blocks.finding import find_blocks
+from engine_builder.blocks.forms import Form, forms_of
 from engine_builder.blocks.hooks import install_innermost
 from engine_builder.blocks.host_block import HostBlock
-from engine_builder.blocks.jobs import block_job
+from engine_builder.blocks.jobs import block_jobs, numbered
 from engine_builder.blocks.quantizing import quantizable_layers
 from engine_builder.blocks.route import deliver
 from engine_builder.blocks.weightless import SkippedProducts
 from engine_builder.capture.arguments import Flattened
-from engine_builder.capture.capture import Capture
+from engine_builder.capture.capture import BlockCall, Capture
+from engine_builder.capture.lengths import evaluate
 from engine_builder.capture.module_state import Slot, weight_name
 from engine_builder.core.errors import CaptureError
 from engine_builder.core.events import Reporter
-from engine_builder.networks.layer_format import LayerFormat
+from engine_builder.networks.layer_format import own_format
 from engine_builder.networks.shapes import Range, takes_lengths
 from engine_builder.options.precision import split_precision
 from engine_builder.resolve.jobs import Job
 from engine_builder.spec import Spec
+from engine_builder.target.cards import cards_served_by
 from engine_builder.target.machine import Target
 
 
 @dataclass
-class RehearsedJob:
-    job: Job
-    layer_ids: set[int] = field(default_factory=set)
-    """The layers that would run on its plan."""
+class StepCall:
+    """The calls of one kind of block in one step that have the same shapes."""
+
+    name: str
+    call: BlockCall
+    capture: Capture
+    axes: dict[str, int]
+    layers: int = 0
 
 
 class Rehearsal:
@@ -41,16 +49,25 @@ class Rehearsal:
 
     def __init__(self, denoisers: dict[str, torch.nn.Module], spec: Spec, target: Target, report: Reporter) -> None:
         self._spec = spec
-        self._target = target
+        self.target = target
         self._report = report
         self._mode = SkippedProducts()
         self._captures: dict[type, Captures] = {}
         self._warnings: set[str] = set()
-        self.jobs: list[RehearsedJob] = []
+        self._seen: set[tuple[Form, tuple[int, ...]]] = set()
+        self._plan_counts: Counter[str] = Counter()
+        self._is_first_step = True
+        self.jobs: list[Job] = []
+        """These cover every form that one of the target's GPUs may choose."""
+        self.first_step: list[StepCall] = []
         for denoiser in denoisers.values():
+            denoiser.register_forward_hook(self._end_first_step)
             for block in find_blocks(denoiser):
                 self._captures.setdefault(type(block), Captures(type(block).__name__, report))
                 install_innermost(block, functools.partial(self._call_block, HostBlock(block)))
+
+    def _end_first_step(self, *_: Any) -> None:
+        self._is_first_step = False
 
     def run(self, call: Callable[[], object]) -> None:
         """Make a call of the model or of its pipeline, and add the jobs that it needs."""
@@ -61,7 +78,7 @@ class Rehearsal:
         self._mode.is_on = False
         try:
             call = block.flatten(args, kwargs)
-            capture, axes = self._add_job(block, call)
+            capture, axes = self._add_call(block, call)
         except CaptureError as error:
             warning = f"{type(block.module).__name__} would run in torch, because {error}."
             if warning not in self._warnings:
@@ -73,30 +90,46 @@ class Rehearsal:
         if capture is None:
             return block.forward(*args, **kwargs)
         outputs = []
-        for tensor, dtype in zip(capture.network.output_tensors, capture.effects.output_types, strict=True):
-            shape = tensor.shape(axes)
+        for symbolic_shape, dtype in zip(capture.result_shapes, capture.effects.output_types, strict=True):
+            shape = [int(evaluate(length, axes)) for length in symbolic_shape]
             outputs.append(torch.zeros(shape[:-1] if dtype.is_complex else shape, dtype=dtype))
         return deliver(capture.effects, call, outputs)
 
-    def _add_job(self, block: HostBlock, call: Flattened) -> tuple[Capture, dict[str, int]]:
+    def _add_call(self, block: HostBlock, call: Flattened) -> tuple[Capture, dict[str, int]]:
         block.refresh()
         described = block.describe_call(call)
         if quantization := split_precision(self._spec.precision).quantization:
-            slots = [Slot({}, "weight", path) for path in quantizable_layers(block.module)]
-            described = described._replace(formats=dict.fromkeys(map(weight_name, slots), LayerFormat(quantization)))
+            formats = {
+                weight_name(Slot({}, "weight", path)): own_format(quantization, layer.in_features)
+                for path, layer in quantizable_layers(block.module).items()
+            }
+            described = described._replace(formats=formats)
         captures = self._captures[type(block.module)]
         capture, fit = captures.find_or_capture(described)
-        for known in self.jobs:
-            if known.job.network == capture.network and takes_lengths(known.job.profiles[0], fit.axes):
-                known.job = _also_needing(known.job, fit.axes)
-                break
-        else:
-            earlier = sum(known.job.part.partition("#")[0] == captures.name for known in self.jobs)
-            name = f"{captures.name}#{earlier + 1}" if earlier else captures.name
-            known = RehearsedJob(block_job(name, capture, fit.axes, self._spec, self._target))
-            self.jobs.append(known)
-        known.layer_ids.add(id(block))
+        capture.shape_rules.check_fits_tensorrt(fit.axes)
+        for card in cards_served_by(self.target, self._spec.device):
+            for form in forms_of(capture, described, fit.axes, card):
+                self._add_jobs(captures.name, form, fit.axes)
+        if self._is_first_step:
+            same = (known for known in self.first_step if known.capture is capture and known.axes == fit.axes)
+            if (step_call := next(same, None)) is None:
+                self.first_step.append(step_call := StepCall(captures.name, described, capture, fit.axes))
+            step_call.layers += 1
         return capture, fit.axes
+
+    def _add_jobs(self, name: str, form: Form, axes: dict[str, int]) -> None:
+        if (form, tuple(axes.values())) in self._seen:
+            return
+        self._seen.add((form, tuple(axes.values())))
+        make_jobs = functools.cache(lambda: block_jobs(name, form, axes, self._spec, self.target))
+        for piece, network in enumerate(form.networks):
+            for index, known in enumerate(self.jobs):
+                if known.network == network and takes_lengths(known.profiles[0], axes):
+                    self.jobs[index] = _also_needing(known, axes)
+                    break
+            else:
+                self.jobs.append(replace(make_jobs()[piece], part=numbered(name, self._plan_counts[name])))
+                self._plan_counts[name] += 1
 
 
 def _also_needing(job: Job, axes: dict[str, int]) -> Job:

@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from engine_builder.blocks.kinds import Kind, Outcome
 from engine_builder.blocks.plans import Plans
+from engine_builder.core.units import describe_times
+from engine_builder.networks.layer_format import most_demanding
 from engine_builder.networks.shapes import describe_profile
 from engine_builder.target.machine import detect_gpus
 
@@ -31,23 +34,40 @@ class BlockReport(msgspec.Struct, frozen=True, kw_only=True):
     """The plan's relative error against the block itself."""
     plan_ms: float | None = None
     torch_ms: float | None = None
+    predicted_plan_ms: float | None = None
+    predicted_torch_ms: float | None = None
+    predicted_for: str | None = None
+    """The card that the predicted times are for."""
+    keys: tuple[str, ...] = ()
+    """The key of each piece's plan."""
     key: str | None = None
+    """The first of those."""
     status: str | None = None
     """This says where the plan came from: ``built``, ``cached`` or ``pulled``."""
     precision: str | None = None
+    arithmetic: str | None = None
+    attention: str | None = None
+    """The host's attention that runs between the plans."""
     ranges: str | None = None
+    passed_over: tuple[str, ...] = ()
+    """The arithmetics that were tried first, each with what was wrong with it."""
 
     def __str__(self) -> str:
         layers = "1 layer" if self.layers == 1 else f"{self.layers} layers"
         place = f"on {self.runs_on}, because " if self.runs_on else ""
         lines = [f"{self.denoiser}: {self.block}, {layers}: {place}{self.reason}"]
-        if self.key:
-            lines.append(f"  plan     {self.key[:12]}, {self.status}, {self.precision}")
+        if self.keys:
+            lines.append(f"  plans    {' '.join(key[:12] for key in self.keys)}, {self.status}")
+            lines.append(
+                f"  runs     {self.arithmetic}" + (f", with {self.attention} attention" if self.attention else "")
+            )
             lines.append(f"  ranges   {self.ranges}")
         if self.error is not None:
             lines.append(f"  error    {self.error:.2g}")
-        if self.plan_ms is not None and self.torch_ms is not None:
-            lines.append(f"  time     {self.plan_ms:.3g} ms on the plan, {self.torch_ms:.3g} ms in torch")
+        if self.predicted_plan_ms and self.predicted_torch_ms:
+            predicted = (self.predicted_plan_ms, self.predicted_torch_ms, str(self.predicted_for))
+            lines.append(f"  time     {describe_times(self.plan_ms, self.torch_ms, *predicted)}")
+        lines += [f"  not in   {form}" for form in self.passed_over]
         return "\n".join(lines)
 
 
@@ -90,31 +110,34 @@ def make_report(kinds: Iterable[Kind], plans: Plans) -> Report:
 
 
 def _describe(kind: Kind, outcome: Outcome, runtime: str) -> BlockReport:
+    plan, timing = outcome.choice.plan, outcome.choice.timing
+    measured = timing.measured if timing else None
+    is_faster = measured is not None and measured.plan_ms < measured.torch_ms
     row = BlockReport(
         denoiser=kind.denoiser,
         block=kind.name,
         layers=len(outcome.layer_ids),
         calls=outcome.calls,
-        runs_on="torch",
-        reason=outcome.reason,
+        runs_on="torch" if outcome.why_in_torch else runtime,
+        reason=outcome.why_in_torch or ("its plan matches it and is faster" if is_faster else "its plan matches it"),
+        plan_ms=measured.plan_ms if measured else None,
+        torch_ms=measured.torch_ms if measured else None,
+        passed_over=outcome.choice.passed_over,
     )
-    plan = outcome.plan
+    if timing:
+        predicted = timing.predicted
+        row = replace(row, predicted_plan_ms=predicted.plan_ms, predicted_torch_ms=predicted.torch_ms)
+        row = replace(row, predicted_for=timing.card, attention=timing.attention or None)
     if plan is None:
         return row
-    if outcome.why_in_torch:
-        runs_on, reason = "torch", outcome.why_in_torch
-    else:
-        is_faster = plan.times is not None and not plan.times.torch_is_faster
-        runs_on, reason = runtime, "its plan matches it and is faster" if is_faster else "its plan matches it"
-    return msgspec.structs.replace(
+    statuses = {engine.status for engine in plan.engines}
+    return replace(
         row,
-        runs_on=runs_on,
-        reason=reason,
         error=plan.error if plan.error is not None and math.isfinite(plan.error) else None,
-        plan_ms=plan.times.plan_ms if plan.times else None,
-        torch_ms=plan.times.torch_ms if plan.times else None,
-        key=plan.engine.key,
-        status=plan.engine.status,
-        precision=plan.engine.quantization or plan.engine.precision,
-        ranges=describe_profile(plan.engine.profiles[0]) or "one shape",
+        keys=tuple(engine.key for engine in plan.engines),
+        key=plan.engines[0].key,
+        status=next(status for status in ("built", "pulled", "cached") if status in statuses),
+        precision=most_demanding(plan.form.formats.values()) or plan.engines[0].precision,
+        arithmetic=str(plan.form),
+        ranges=describe_profile(plan.profile) or "one shape",
     )

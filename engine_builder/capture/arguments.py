@@ -7,11 +7,12 @@ global registration for each class that hides tensors, such as a cache of keys a
 
 import enum
 import re
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
 
+from engine_builder.capture.attention import Intercepted
 from engine_builder.core.errors import CaptureError
 
 Structure = tuple[Any, ...]
@@ -22,16 +23,18 @@ Entries = MutableMapping[Any, Any]
 
 _TENSOR: Structure = (torch.Tensor,)
 _LENGTH: Structure = (int,)
-_BAKED_CLASSES = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_BAKED_CLASSES = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, Intercepted})
 _MAX_DEPTH = 8
 
 
 class Flattened:
     """The leaves and structure of a value."""
 
-    __slots__ = ("_finds_lengths", "leaves", "mappings", "structure")
+    __slots__ = ("_finds_lengths", "_is_leaf", "leaves", "mappings", "structure")
 
-    def __init__(self, value: Any, finds_lengths: bool = True) -> None:
+    def __init__(self, value: Any, finds_lengths: bool = True, is_leaf: Callable[[Any], bool] | None = None) -> None:
+        """``is_leaf`` picks further values to be leaves."""
+        self._is_leaf = is_leaf
         self._finds_lengths = finds_lengths
         self.leaves: list[Leaf] = []
         self.mappings: list[Entries] = []
@@ -39,7 +42,7 @@ class Flattened:
         self.structure = self._flatten(value, 0)
 
     def _flatten(self, value: Any, depth: int) -> Structure:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) or (self._is_leaf and self._is_leaf(value)):
             self.leaves.append(value)
             return _TENSOR
         cls = type(value)

@@ -1,22 +1,18 @@
-"""Capture one call of a block: trace it, translate it, and describe the calls that its graph can serve."""
+"""Capture one call of a block: trace it, translate it, and describe the calls that its steps can serve."""
 
-import contextlib
-import dataclasses
-import hashlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
-
-import msgspec
+from typing import NamedTuple
 
 from engine_builder.capture.arguments import Structure, leaf_names
-from engine_builder.capture.graph import write_graph
+from engine_builder.capture.lengths import SymbolicShape
 from engine_builder.capture.module_state import ABSENT, ModuleState, weight_name
+from engine_builder.capture.program import write_program
 from engine_builder.capture.shape_rules import ShapeRules
-from engine_builder.capture.tracing import Effects, LeafForm, TensorForm, Trace, TracingMode, trace
+from engine_builder.capture.steps import Attention, Call, Linear, Piece, Step
+from engine_builder.capture.tracing import Effects, LeafForm, TensorForm, Trace, Tracing, trace
 from engine_builder.core.errors import CaptureError
-from engine_builder.networks.block import Block
-from engine_builder.networks.layer_format import LayerFormat, most_demanding
+from engine_builder.networks.layer_format import LayerFormat
 
 LORA_SCALES = "lora_scales"
 """The name of the input that holds the strength of every LoRA layer in the block."""
@@ -29,43 +25,42 @@ class BlockCall(NamedTuple):
     weights: list[TensorForm | None]
     """The form of each weight in ``state.weights`` while the block runs. A layer with no bias has None for it."""
     formats: dict[str, LayerFormat]
-    """The format of each weight that is held in fewer than 16 bits, by its name."""
+    """The format of each weight that is held in fewer than 16 bits, by its name, and what the host multiplies it in."""
     parameter_names: list[str]
     structure: Structure
     leaves: list[LeafForm]
-    tracing_mode: TracingMode = contextlib.nullcontext
+    tracing: Tracing = Tracing()
+    allows_int8: bool = False
+    """Whether the user has asked for INT8 products on weights that are held in another type."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Capture:
-    """A block's graph, and all that was baked into it."""
+    """A block's steps, and all that was baked into them."""
 
-    network: Block
-    graph: bytes
-    precision: str
-    """The type that most of its weights have."""
-    axes: list[str]
-    """The axes of the graph's inputs."""
-    input_leaves: list[int | None]
-    """For each of the graph's inputs, the index of its leaf. It is None for the LoRAs' strengths."""
+    steps: list[Step]
+    results: list[int]
+    """The registers of the outputs that ``effects`` speaks of."""
+    result_shapes: list[SymbolicShape]
+    register_count: int
     effects: Effects
+    linears: dict[str, Linear]
+    """The weights that are only ever a linear layer's matrix in a plan, by their names."""
+    weights_read: frozenset[str]
     called_paths: list[str]
     """The paths of the submodules that run, in order."""
     shape_rules: ShapeRules
     baked: Hashable
     settings_read: dict[tuple[str, str], Hashable]
-    trace_id: object = dataclasses.field(default_factory=object)
-    """This tells it from other captures, whatever formats it is given."""
 
     @property
-    def quantization(self) -> str | None:
-        return most_demanding(layer_format for _, layer_format in self.network.formats)
+    def pieces(self) -> list[Piece]:
+        return [step for step in self.steps if isinstance(step, Piece)]
 
-    def with_formats(self, formats: Mapping[str, LayerFormat]) -> Self:
-        """Return the capture for quantized weights. It needs no new trace, as the build rewrites their layers."""
-        names = [tensor.name for tensor in self.network.weight_tensors]
-        used = tuple((name, formats[name]) for name in names if name in formats)
-        return dataclasses.replace(self, network=msgspec.structs.replace(self.network, formats=used))
+    @property
+    def attention_calls(self) -> list[tuple[Attention, Call]]:
+        calls = [step for step in self.steps if isinstance(step, Call)]
+        return [(call.callee, call) for call in calls if isinstance(call.callee, Attention)]
 
     def was_made_for(self, call: BlockCall) -> bool:
         """Say whether the call differs from the captured one in nothing but its shapes and its tensors' values."""
@@ -86,7 +81,7 @@ def capture(call: BlockCall) -> Capture:
     reason = "the traced graph does not take the shapes that it was traced with"
     for leaves, symbolic_integers in _attempts(call.leaves):
         try:
-            traced = trace(call.state, call.weights, call.structure, leaves, symbolic_integers, call.tracing_mode)
+            traced = trace(call.state, call.weights, call.structure, leaves, symbolic_integers, call.tracing)
         except CaptureError:
             raise
         except Exception as error:  # The block's own code runs, and may raise anything.
@@ -127,36 +122,34 @@ def _explain_failed_trace(error: Exception) -> str:
 
 
 def _translate(call: BlockCall, traced: Trace, leaves: list[LeafForm], symbolic_integers: bool) -> Capture:
-    names = leaf_names(call.parameter_names, call.structure)
-    weight_names = [weight_name(slot) for slot, form in zip(call.state.weights, call.weights, strict=True) if form]
+    weights = [weight_name(slot) if form else None for slot, form in zip(call.state.weights, call.weights, strict=True)]
+    names = [
+        *leaf_names(call.parameter_names, call.structure),
+        *weights,
+        LORA_SCALES if call.state.lora_scales else None,
+    ]
     ranks = [1 if isinstance(leaf, int) else len(leaf.shape) for leaf in leaves]
-    graph = write_graph(traced.program, names, ranks, weight_names, [LORA_SCALES] if call.state.lora_scales else [])
-    network = Block(
-        digest=hashlib.sha256(graph.onnx).hexdigest(),
-        input_tensors=graph.inputs,
-        output_tensors=graph.outputs,
-        weight_tensors=graph.weights,
-        attention_head_sizes=graph.head_sizes,
-    )
-    leaf_shapes = [shape[:rank] for shape, rank in zip(graph.lengths.shapes, ranks, strict=True)]
+    program = write_program(traced, ranks, names)
+    leaf_shapes = [shape[:rank] for shape, rank in zip(program.lengths.shapes, ranks, strict=True)]
     if not symbolic_integers:
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, int):
-                leaf_shapes[index] = (graph.lengths.of(leaf),)
+                leaf_shapes[index] = (program.lengths.of(leaf),)
     shape_rules = ShapeRules(
         leaf_types=[None if isinstance(leaf, int) else leaf.dtype for leaf in leaves],
         leaf_shapes=leaf_shapes,
         repeatable_leaves=frozenset(index for index, leaf in enumerate(leaves) if leaf != call.leaves[index]),
-        conditions=graph.lengths.conditions,
-        inner_shapes=graph.inner_shapes,
+        conditions=program.lengths.conditions,
+        buffers=program.buffers,
     )
     return Capture(
-        network=network,
-        graph=graph.onnx,
-        precision=graph.precision,
-        axes=graph.axes,
-        input_leaves=[names.index(tensor.name) if tensor.name in names else None for tensor in graph.inputs],
+        steps=program.steps,
+        results=program.results,
+        result_shapes=program.result_shapes,
+        register_count=program.register_count,
         effects=traced.effects,
+        linears=program.linears,
+        weights_read=program.weights_read,
         called_paths=traced.called_paths,
         shape_rules=shape_rules,
         baked=baked_into_graph(call),

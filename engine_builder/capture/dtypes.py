@@ -2,8 +2,6 @@
 
 import torch
 
-from engine_builder.core.errors import CaptureError
-
 _PLAN_TYPES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -17,8 +15,13 @@ _PLAN_TYPES = {
 }
 
 
+def can_cross_a_cut(value: object) -> bool:
+    """Say whether a traced value can be an input or an output of a plan."""
+    return isinstance(value, torch.Tensor) and value.dtype in _PLAN_TYPES and not value.is_complex()
+
+
 def plan_type(dtype: torch.dtype) -> str:
     """Return the type of such a tensor in a plan. A complex tensor has a last axis of 2 there."""
     if dtype not in _PLAN_TYPES:
-        raise CaptureError(f"it computes with a tensor of {dtype}")
+        raise NotImplementedError(f"with a tensor of {dtype}")
     return _PLAN_TYPES[dtype]

@@ -1,112 +1,67 @@
-"""Write an exported program as an ONNX graph that has only the inputs that it reads."""
+"""Write one piece of an exported program as an ONNX graph that has only the inputs that it reads."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from engine_builder.capture.dtypes import plan_type
-from engine_builder.capture.lengths import Lengths, SymbolicShape, VaryingLengthError, as_dims
+from engine_builder.capture.lengths import Lengths, as_dims
+from engine_builder.capture.partition import Stage
+from engine_builder.capture.steps import Piece
 from engine_builder.capture.translation import Translation
 from engine_builder.capture.writer import Operand, Writer
-from engine_builder.core.errors import CaptureError
+from engine_builder.networks.block import Block
 from engine_builder.networks.dtypes import FLOAT_TYPES
 from engine_builder.networks.shapes import Tensor
 from engine_builder.networks.sketch import Sketch, Value
-from engine_builder.stages.attention import expects_fused_attention
 from engine_builder.stages.export_sketch import sketch_to_onnx
 
 
-class Graph(NamedTuple):
-    onnx: bytes
-    inputs: tuple[Tensor, ...]
-    weights: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    precision: str
-    head_sizes: tuple[int, ...]
-    axes: list[str]
-    """The axes of its inputs."""
-    lengths: Lengths
-    inner_shapes: set[SymbolicShape]
-
-
-def write_graph(
-    program: ExportedProgram,
-    leaf_names: Sequence[str],
-    leaf_ranks: Sequence[int],
-    weight_names: Sequence[str],
-    other_names: Sequence[str],
-) -> Graph:
-    """Translate a program whose inputs are the leaves, then the weights, and then the others."""
-    input_nodes, literals = _placeholders(program)
-    nodes = dict(zip([*leaf_names, *weight_names, *other_names], input_nodes, strict=True))
-    lengths = Lengths({name: nodes[name].meta["val"] for name in leaf_names}, leaf_ranks)
-    while True:
-        try:
-            return _write(program, nodes, literals, lengths, leaf_names, weight_names)
-        except VaryingLengthError as error:
-            lengths.fix(error.axes)
-
-
-def _placeholders(program: ExportedProgram) -> tuple[list[Node], dict[Node, torch.Tensor]]:
-    """Return the program's inputs in order, and the values of its constants."""
-    if program.graph_signature.user_inputs_to_mutate:
-        raise CaptureError("it changes one of its weights as it runs")
-    nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
-    inputs = []
-    constants = {}
-    for node, declared in zip(nodes, program.graph_signature.input_specs, strict=True):
-        if declared.kind == InputKind.USER_INPUT:
-            inputs.append(node)
-        elif declared.kind == InputKind.CONSTANT_TENSOR:
-            constants[node] = program.constants[str(declared.target)]
-    return inputs, constants
-
-
-def _write(
-    program: ExportedProgram,
-    nodes: Mapping[str, Node],
-    literals: Mapping[Node, torch.Tensor],
+def write_piece(
+    stage: Stage,
     lengths: Lengths,
-    leaf_names: Sequence[str],
-    weight_names: Sequence[str],
-) -> Graph:
+    names: Mapping[Node, str],
+    literals: Mapping[Node, torch.Tensor],
+    registers: Mapping[Node, int],
+) -> Piece:
+    """Translate a stage. ``names`` has the program's own inputs, among which only the weights' names have a dot."""
+    given = [node for node in names if node in stage.inputs]
+    carried = [node for node in stage.inputs if node not in names and node not in literals]
+    nodes = {names[node]: node for node in given} | {f"carried_{index}": node for index, node in enumerate(carried)}
     shapes = {name: lengths.shape_of(node.meta["val"]) for name, node in nodes.items()}
-    tensors = {
-        name: Tensor(name, plan_type(node.meta["val"].dtype), as_dims(shapes[name])) for name, node in nodes.items()
-    }
-    precision = _main_float_type([tensors[name] for name in weight_names or leaf_names])
+    types = {name: plan_type(node.meta["val"].dtype) for name, node in nodes.items()}
+    sources: dict[str, int | str] = {name: registers[node] for name, node in nodes.items()}
+    for axis in lengths.axes:  # The piece may need a length that none of its tensors has by itself.
+        name = f"length_of_{axis.name}"
+        shapes[name], types[name], sources[name] = (axis,), "int32", axis.name
+    tensors = {name: Tensor(name, types[name], as_dims(shape)) for name, shape in shapes.items()}
+    weight_names = [name for name in tensors if "." in name]
+
+    precision = _main_float_type([tensors[name] for name in weight_names or nodes])
     sketch = Sketch(list(tensors.values()), precision)
-    writer = Writer(sketch, lengths, leaf_names)
+    writer = Writer(sketch, lengths, shapes)
     translation = Translation(writer, {node: sketch.inputs[name] for name, node in nodes.items()}, literals)
-    outputs = _name_outputs(translation.translate(program.graph), tensors)
+    outputs = _name_outputs(translation.translate(stage.nodes, stage.outputs), tensors)
     sketch.drop_unused_steps(outputs.values())
 
-    # Each axis must be the length of some input by itself, so that input is kept even if nothing reads it.
-    used = {name for step in sketch.steps for name in step.inputs if name in tensors}
-    axes = {axis for name in used for length in shapes[str(name)] for axis in length.free_symbols}
-    used |= {writer.axis_sources[axis][0] for axis in axes}
-    axes = {axis for name in used for length in shapes[str(name)] for axis in length.free_symbols}
+    used = {str(name) for step in sketch.steps for name in step.inputs if name in tensors}
+    axes = {axis for name in used for length in shapes[name] for axis in length.free_symbols}
     inputs = tuple(tensor for name, tensor in tensors.items() if name in used and name not in weight_names)
     weights = tuple(tensors[name] for name in weight_names if name in used)
-
-    head_sizes = tuple(sorted({int(shape[-1]) for shape in writer.attention_shapes}))
-    score_shapes = set()
-    if not expects_fused_attention(precision, head_sizes):
-        score_shapes = {shape[:-1] for shape in writer.attention_shapes}
-    return Graph(
-        onnx=sketch_to_onnx(sketch, "Block", [*inputs, *weights], outputs).SerializeToString(),
-        inputs=inputs,
-        weights=weights,
-        outputs=tuple(outputs),
+    graph = sketch_to_onnx(sketch, "Block", [*inputs, *weights], outputs).SerializeToString()
+    boundary = [*nodes.values(), *stage.outputs]
+    return Piece(
+        network=Block(hashlib.sha256(graph).hexdigest(), inputs, tuple(outputs), weights),
+        graph=graph,
         precision=precision,
-        head_sizes=head_sizes,
         axes=[axis.name for axis in lengths.axes if axis in axes],
-        lengths=lengths,
-        inner_shapes=translation.shapes | score_shapes,
+        inputs=[sources[tensor.name] for tensor in inputs],
+        weights={tensor.name: registers[nodes[tensor.name]] for tensor in weights},
+        outputs=[registers[node] for node in stage.outputs],
+        output_shapes=[lengths.shape_of(node.meta["val"]) for node in stage.outputs],
+        in_fp64=frozenset(registers[node] for node in boundary if node.meta["val"].dtype == torch.float64),
     )
 
 
@@ -119,6 +74,7 @@ def _main_float_type(tensors: Sequence[Tensor]) -> str:
 def _name_outputs(operands: Sequence[Operand], input_names: Collection[str]) -> dict[Tensor, Value]:
     outputs: dict[Tensor, Value] = {}
     for index, operand in enumerate(operands):
+        operand = operand.unshaped or operand
         value = operand.value
         while value.name in input_names or value.name in [other.name for other in outputs.values()]:
             value = value.op("Identity")

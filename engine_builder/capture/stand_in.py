@@ -99,6 +99,10 @@ class StandIn:
             raise CaptureError(f"it changes its own attribute {'.'.join(changed[0]).lstrip('.')} as it runs")
         return result
 
+    def path_of(self, module: torch.nn.Module) -> str | None:
+        """Return the path of one of the copy's modules, or None for any other module."""
+        return self._paths.get(id(module))
+
     def settings_read(self) -> dict[tuple[str, str], Hashable]:
         """Return each attribute that the run has read, with its value if it is a setting."""
         return {key: self._state.settings.get(key, ABSENT) for key in self._read_names}

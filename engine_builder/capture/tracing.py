@@ -4,6 +4,7 @@ Only shapes and types are traced, always as if on the CPU. The graph is thus the
 """
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,10 +17,14 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from engine_builder.capture.arguments import Entries, Flattened, Structure, unflatten
+from engine_builder.capture.attention import AttentionFunction, HostValue, intercepting, usual_attention
 from engine_builder.capture.module_state import ModuleState
 from engine_builder.capture.operators import is_translatable, operator_name
 from engine_builder.capture.stand_in import StandIn
+from engine_builder.capture.steps import Submodule
 from engine_builder.core.errors import CaptureError
+
+_ATTENTION = "trt_build::attention"
 
 
 class TensorForm(NamedTuple):
@@ -30,8 +35,36 @@ class TensorForm(NamedTuple):
 
 
 LeafForm = TensorForm | int
-TracingMode = Callable[[], contextlib.AbstractContextManager[Any]]
-"""This makes the context that a block's code is traced in. A host may replace its own operators there."""
+
+
+class Tracing(NamedTuple):
+    """What a host has to say about the way in which its blocks are traced."""
+
+    attention: Callable[[], list[AttentionFunction]] = usual_attention
+    """This finds the functions at whose calls a block is cut."""
+    mode: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """This makes the context that a block's code is traced in. A host may replace its own operators there."""
+
+
+class Lent:
+    """A traced argument that stands for one of the host's values, which attention is given in its place."""
+
+    @property
+    def source(self) -> HostValue:
+        raise NotImplementedError
+
+
+class Cut(NamedTuple):
+    """A call of attention that a trace has met."""
+
+    function: AttentionFunction
+    structure: Structure
+    kinds: list[Any]
+    """For each leaf of its arguments: ``torch.Tensor``, ``torch.SymInt``, or else what stands for that leaf."""
+
+    def leaves(self, tensors: Iterator[Any], lengths: Iterator[Any]) -> list[Any]:
+        sources = {torch.Tensor: tensors, torch.SymInt: lengths}
+        return [next(sources[kind]) if kind in sources else kind for kind in self.kinds]
 
 
 @dataclass
@@ -45,8 +78,9 @@ class Effects:
     stores: list[tuple[int, Any]] = field(default_factory=list)
     """Each entry that the block sets in an argument, as an index into ``Flattened.mappings`` and a key."""
     overwritten: list[tuple[int, int]] = field(default_factory=list)
-    """Each tensor that the block changes in place and does not return, as its leaf's index and a source."""
+    """Each tensor that the block changes in place, as its leaf's index and a source."""
     output_types: list[torch.dtype] = field(default_factory=list)
+    """The type of each of the graph's outputs, before a complex one is viewed as real."""
 
 
 class Trace(NamedTuple):
@@ -56,6 +90,55 @@ class Trace(NamedTuple):
     effects: Effects
     settings_read: dict[tuple[str, str], Hashable]
     called_paths: list[str]
+    cuts: list[Cut]
+
+
+@functools.cache
+def _attention_operator() -> Any:
+    """Return the operator that takes the place of attention in a trace. It is never run."""
+    schema = "(Tensor[] tensors, SymInt[] lengths, SymInt[] shape, int position) -> Tensor"
+    torch.library.define(_ATTENTION, schema)
+    torch.library.register_fake(_ATTENTION, lambda tensors, lengths, shape, position: tensors[0].new_empty(shape))
+    return torch.ops.trt_build.attention.default
+
+
+def is_attention_call(node: torch.fx.Node) -> bool:
+    return node.target is _attention_operator()
+
+
+def _tie_lengths(query: torch.Tensor, key: torch.Tensor, *others: torch.Tensor) -> None:
+    """Tell the tracer which lengths attention needs to be equal: the batches, and the keys of its values and masks."""
+    pairs = [(query.shape[0], key.shape[0])]
+    for tensor in others:
+        pairs += (
+            zip(key.shape, tensor.shape, strict=False) if tensor is others[0] else [(key.shape[0], tensor.shape[0])]
+        )
+        pairs += [(length, tensor.shape[-1]) for length in key.shape[1:-1]]
+    for pair in pairs:
+        if all(isinstance(length, torch.SymInt) for length in pair) and pair[0].node.hint == pair[1].node.hint:  # type: ignore[attr-defined]
+            torch._check(pair[0] == pair[1])
+
+
+def _cut_at_attention(
+    stand_in: StandIn, cuts: list[Cut], function: AttentionFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Note a call of attention, and give the trace a tensor in place of its result."""
+
+    def kind_of(leaf: Any) -> Any:
+        if isinstance(leaf, torch.nn.Module):
+            if (path := stand_in.path_of(leaf)) is None:
+                raise CaptureError(f"it gives its attention a {type(leaf).__name__} that is not one of its layers")
+            return Submodule(path)
+        return leaf.source if isinstance(leaf, Lent) else torch.Tensor if isinstance(leaf, torch.Tensor) else type(leaf)
+
+    try:
+        call = Flattened((args, kwargs), False, lambda value: isinstance(value, torch.SymInt | torch.nn.Module | Lent))
+    except CaptureError as error:
+        raise CaptureError(f"it gives its attention {error}") from None
+    cuts.append(Cut(function, call.structure, list(map(kind_of, call.leaves))))
+    tensors, lengths = ([leaf for leaf in call.leaves if isinstance(leaf, cls)] for cls in (torch.Tensor, torch.SymInt))
+    _tie_lengths(*tensors)
+    return _attention_operator()(tensors, lengths, list(function.result_shape(*args, **kwargs)), len(cuts) - 1)
 
 
 class _Call(torch.nn.Module):
@@ -94,6 +177,8 @@ def _run(stand_in: StandIn, structure: Structure, leaves: list[Any], effects: Ef
     for index, (before, now) in enumerate(zip(mappings_before, mappings, strict=True)):
         for key, value in now.items():
             if key not in before or before[key] is not value:
+                if isinstance(now, Lent):
+                    raise CaptureError(f"it changes the entry {key} of its options")
                 effects.stores.append((index, key))
                 stored_values.append(value)
     try:
@@ -102,19 +187,20 @@ def _run(stand_in: StandIn, structure: Structure, leaves: list[Any], effects: Ef
         raise CaptureError(f"its result holds {error}") from None
 
     changed = [index for index, version in versions.items() if leaves[index]._version != version]
-    sources = {id(leaves[index]): index for index in versions if index not in changed}
     outputs: list[torch.Tensor] = []
 
-    def source_of(tensor: torch.Tensor) -> int:
-        if id(tensor) not in sources:
-            sources[id(tensor)] = len(leaves) + len(outputs)
-            outputs.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
-            effects.output_types.append(tensor.dtype)
-        return sources[id(tensor)]
+    def add_output(tensor: torch.Tensor) -> int:
+        outputs.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+        effects.output_types.append(tensor.dtype)
+        return len(leaves) + len(outputs) - 1
 
+    effects.overwritten = [(index, add_output(leaves[index])) for index in changed]
+    sources = {id(leaves[index]): index for index in versions}
+    for tensor in returned.leaves:
+        if id(tensor) not in sources:
+            sources[id(tensor)] = add_output(tensor)
     effects.structure = returned.structure
-    effects.sources = [source_of(tensor) for tensor in returned.leaves]
-    effects.overwritten = [(index, source_of(leaves[index])) for index in changed if id(leaves[index]) not in sources]
+    effects.sources = [sources[id(tensor)] for tensor in returned.leaves]
     if not outputs:
         raise CaptureError("it computes nothing")
     return tuple(outputs)
@@ -134,7 +220,7 @@ def trace(
     structure: Structure,
     leaves: Sequence[LeafForm],
     symbolic_integers: bool,
-    mode: TracingMode,
+    tracing: Tracing,
 ) -> Trace:
     """Export a call with these arguments. An integer becomes the length of an input that holds nothing else."""
     forms = [TensorForm(torch.int32, (form,)) if isinstance(form, int) else form for form in leaves]
@@ -144,7 +230,9 @@ def trace(
         forms.append(TensorForm(torch.float32, (len(state.lora_scales),)))
     dynamic_shapes += [None] * (len(forms) - len(leaves))
     effects = Effects()
+    functions = tracing.attention()
     stand_ins: list[StandIn] = []
+    cuts: list[Cut] = []
 
     def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = iter(tensors)
@@ -152,7 +240,7 @@ def trace(
         weight_values = [None if form is None else next(inputs) for form in weights]
         scales = next(inputs).unbind() if state.lora_scales else ()
         stand_ins.append(StandIn(state, weight_values, scales))
-        with mode():
+        with tracing.mode(), intercepting(functions, functools.partial(_cut_at_attention, stand_ins[-1], cuts)):
             return _run(stand_ins[-1], structure, values, effects)
 
     with _quietly(), torch.inference_mode(False), torch.no_grad():
@@ -161,7 +249,7 @@ def trace(
         program = torch.export.export(_Call(run), (examples,), dynamic_shapes=(dynamic_shapes,), strict=False)
         _check_constants(program)
         program = _decompose(program)
-    return Trace(program, effects, stand_ins[0].settings_read(), list(stand_ins[0].called_paths))
+    return Trace(program, effects, stand_ins[0].settings_read(), list(stand_ins[0].called_paths), cuts)
 
 
 def _symbolic_axes(state: ModuleState, leaves: Sequence[LeafForm]) -> Iterator[list[int]]:
@@ -218,13 +306,18 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
     if _is_translatable(program):
         return program
     table = torch.export.default_decompositions().materialize()
-    program = program.run_decompositions({op: rule for op, rule in table.items() if not is_translatable(op)})
+    program = program.run_decompositions({op: rule for op, rule in table.items() if not _stays_whole(op)})
     return program
 
 
 def _is_translatable(program: ExportedProgram) -> bool:
     targets = {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OperatorBase)}
-    return all(map(is_translatable, targets))
+    return all(map(_stays_whole, targets))
+
+
+def _stays_whole(target: Any) -> bool:
+    is_attention = target is _attention_operator() or operator_name(target) == "scaled_dot_product_attention"
+    return is_attention or is_translatable(target)
 
 
 @contextlib.contextmanager

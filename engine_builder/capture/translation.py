@@ -7,15 +7,28 @@ import torch
 from torch.fx import Node
 
 from engine_builder.capture.dtypes import plan_type
-from engine_builder.capture.lengths import SymbolicShape
-from engine_builder.capture.operators import COMPLEX_OPERATORS, OPERATORS, REARRANGING_OPERATORS, operator_name
+from engine_builder.capture.lengths import Lengths, SymbolicShape
+from engine_builder.capture.operators import (
+    COMPLEX_OPERATORS,
+    ELEMENTWISE,
+    OPERATORS,
+    REARRANGING_OPERATORS,
+    operator_name,
+)
 from engine_builder.capture.writer import Operand, Result, Writer
 from engine_builder.core.errors import CaptureError
 from engine_builder.networks.sketch import Value
 
 
+class UntranslatedError(Exception):
+    """A node uses its operator in a way that has no translation, so torch must run it."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
 class Translation:
-    """The operands of a program's nodes. Only those that an output needs are translated."""
+    """The operands of one piece's nodes."""
 
     def __init__(self, writer: Writer, inputs: Mapping[Node, Value], literals: Mapping[Node, torch.Tensor]) -> None:
         self._writer = writer
@@ -23,47 +36,45 @@ class Translation:
         self._operands: dict[Node, Any] = {
             node: Operand(value, writer.lengths.shape_of(node.meta["val"])) for node, value in inputs.items()
         }
-        self.shapes: set[SymbolicShape] = set()
-        """The shape of every tensor that has been translated."""
 
-    def translate(self, graph: torch.fx.Graph) -> list[Operand]:
-        """Add the graph's steps to the sketch, and return its outputs."""
-        (outputs,) = next(node for node in graph.nodes if node.op == "output").args
-        needed = set(outputs)
-        for node in reversed(graph.nodes):
-            if node in needed and _holds_tensors(node):
-                needed.update(node.all_input_nodes)
-        for node in graph.nodes:
-            if node in needed and node not in self._operands:
+    def translate(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Operand]:
+        """Add the nodes' steps to the sketch, and return the outputs."""
+        for node in nodes:
+            try:
                 self._operands[node] = self._translate_node(node)
+            except NotImplementedError:
+                raise UntranslatedError(node) from None
         return [self._operands[node] for node in outputs]
 
+    def _operand(self, node: Node) -> Any:
+        if node in self._operands:
+            return self._operands[node]
+        return self._literal(node) if node in self._literals else number_of(node, self._writer.lengths)
+
     def _translate_node(self, node: Node) -> Any:
-        traced: Any = node.meta.get("val")
-        if node.op == "placeholder":
-            return self._literal(node)
-        if not _holds_tensors(node):
-            return self._number(node)
+        traced: Any = node.meta["val"]
         name = operator_name(node.target)
         if name == "getitem":
             pieces, index = node.args
             return self._operands[pieces][index]  # type: ignore[index]
-        if name not in OPERATORS and name not in COMPLEX_OPERATORS:
-            raise CaptureError(f"it uses the operator {node.target}, which has no translation")
-        arguments = torch.fx.node.map_arg(_in_schema_order(node), self._operands.__getitem__)
+        arguments = torch.fx.node.map_arg(_in_schema_order(node), self._operand)
         tensors = list(traced) if isinstance(traced, tuple | list) else [traced]
         results = [Result(self._writer.lengths.shape_of(tensor), plan_type(tensor.dtype)) for tensor in tensors]
-        self.shapes.update(result.shape for result in results)
-        try:
-            parts = self._apply(name, results, arguments, tensors[0].is_complex())
-        except NotImplementedError as error:
-            raise CaptureError(f"it uses the operator {node.target} {error}, which has no translation") from None
-        operands = []
-        for result, (real, *imaginary) in zip(results, parts, strict=False):
-            operands.append(Operand(real.to(result.dtype), result.shape, *imaginary))
+        shapes = [result.shape for result in results]
+        if name in ELEMENTWISE and (unshaped_arguments := _before_reshapes(arguments)):
+            arguments = unshaped_arguments
+            results = [results[0]._replace(shape=_operands_in(arguments)[0].shape)]
+        parts = self._apply(name, results, arguments, tensors[0].is_complex())
+        operands = list(map(self._in_shape, map(_as_operand, parts, results), shapes))
         return operands if isinstance(traced, tuple | list) else operands[0]
 
-    def _apply(self, name: str, results: list[Result], arguments: Any, is_complex: bool) -> list[tuple[Value, ...]]:
+    def _in_shape(self, operand: Operand, shape: SymbolicShape) -> Operand:
+        if operand.shape == shape:
+            return operand
+        imaginary = operand.imaginary and self._writer.reshape(operand.imaginary, shape)
+        return Operand(self._writer.reshape(operand.value, shape), shape, imaginary, None if imaginary else operand)
+
+    def _apply(self, name: str, results: list[Result], arguments: Any, is_complex: bool) -> list[tuple[Any, ...]]:
         """Apply an operator. Return the real part of each result, with its imaginary part if it has one."""
 
         def apply(operator: Callable[..., Any], arguments: Any) -> list[Any]:
@@ -71,7 +82,7 @@ class Translation:
             return values if isinstance(values, list) else [values]
 
         has_complex_operand = any(operand.imaginary for operand in _operands_in(arguments))
-        if not is_complex and not has_complex_operand:
+        if not is_complex and not has_complex_operand and name in OPERATORS:
             return [(value,) for value in apply(OPERATORS[name], arguments)]
         if name in COMPLEX_OPERATORS:
             return apply(COMPLEX_OPERATORS[name], arguments)
@@ -79,15 +90,6 @@ class Translation:
             raise NotImplementedError("on complex numbers")
         imaginary_arguments = torch.fx.node.map_aggregate(arguments, _imaginary_part)
         return list(zip(apply(OPERATORS[name], arguments), apply(OPERATORS[name], imaginary_arguments), strict=True))
-
-    def _number(self, node: Node) -> Any:
-        """Return a length, or a number that is worked out from lengths, as Python's own type if it is fixed."""
-        number = self._writer.lengths.of(node.meta["val"])
-        if not number.free_symbols <= set(self._writer.lengths.axes):
-            raise CaptureError(f"it reads a number from a tensor, with the operator {node.target}")
-        if number.free_symbols:
-            return number
-        return int(number) if number.is_Integer else float(number)
 
     def _literal(self, node: Node) -> Operand:
         """Translate a tensor that the block's code writes out."""
@@ -99,8 +101,29 @@ class Translation:
         )
 
 
-def _holds_tensors(node: Node) -> bool:
-    return not isinstance(node.meta.get("val"), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+def _before_reshapes(arguments: list[Any]) -> list[Any] | None:
+    """Return the arguments with each tensor as it was before its reshape, if they all had one shape then as now."""
+    operands = _operands_in(arguments)
+    shapes = {(operand.shape, operand.unshaped and operand.unshaped.shape) for operand in operands}
+    if len(shapes) > 1 or not operands[0].unshaped:
+        return None
+    return [argument.unshaped if isinstance(argument, Operand) else argument for argument in arguments]
+
+
+def _as_operand(parts: tuple[Value | Operand, ...], result: Result) -> Operand:
+    shape = parts[0].shape if isinstance(parts[0], Operand) else result.shape
+    real, *imaginary = (part.value if isinstance(part, Operand) else part for part in parts)
+    return Operand(real.to(result.dtype), shape, *imaginary[:1])
+
+
+def number_of(node: Node, lengths: Lengths) -> Any:
+    """Return a length, or a number that is worked out from lengths, as Python's own type if it is fixed."""
+    number = lengths.of(node.meta["val"])
+    if not number.free_symbols <= set(lengths.axes):
+        raise CaptureError(f"it reads a number from a tensor, with the operator {node.target}")
+    if number.free_symbols:
+        return number
+    return int(number) if number.is_Integer else float(number)
 
 
 def _in_schema_order(node: Node) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ class Operand:
     """For a complex tensor, this is its real part."""
     shape: SymbolicShape
     imaginary: Value | None = None
+    unshaped: "Operand | None" = None
+    """The tensor of which it is a reshape. TensorRT fuses little across a reshape, and copies one that it returns."""
 
     @property
     def rank(self) -> int:
@@ -56,14 +58,12 @@ class Result(NamedTuple):
 class Writer:
     """A sketch that knows where to read the length of each axis."""
 
-    def __init__(self, sketch: Sketch, lengths: Lengths, input_names: Sequence[str]) -> None:
+    def __init__(self, sketch: Sketch, lengths: Lengths, input_shapes: Mapping[str, SymbolicShape]) -> None:
         self.sketch = sketch
         self.lengths = lengths
-        self.attention_shapes: list[SymbolicShape] = []
-        """For each attention layer, the shape of its scores followed by the size of its heads."""
         self.axis_sources: dict[Length, tuple[str, int]] = {}
         """For each axis, the first input that has it, and its place there."""
-        for name, shape in zip(input_names, lengths.shapes, strict=True):
+        for name, shape in input_shapes.items():
             for position, length in enumerate(shape):
                 if length.is_Symbol:
                     self.axis_sources.setdefault(length, (name, position))

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _VARIANTS = (*ENGINE_VARIANTS, *TORCH_VARIANTS)
 _SPEC_CHANGES: dict[str, dict[str, Any]] = {
-    "baked": {"swappable": False, "split_weights": False},
+    "baked": {"swappable": False, "split_weights": None},
     "swappable": {"swappable": True},
 }
 """The changes to the user's spec that give each variant of the engines."""

@@ -21,7 +21,7 @@ from engine_builder.resolve.memory_verdict import judge_for_spec
 from engine_builder.spec import Spec
 
 if TYPE_CHECKING:
-    from engine_builder.blocks.rehearsal import RehearsedJob
+    from engine_builder.blocks.rehearsal import Rehearsal
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def _is_other_transformer_on_the_hub(spec: Spec) -> bool:
     return False
 
 
-def rehearsed_jobs(spec: Spec, store: Store, report: Reporter) -> "list[RehearsedJob]":
+def rehearsal_of(spec: Spec, store: Store, report: Reporter) -> "Rehearsal":
     """Capture the model's blocks. torch and diffusers are imported only here."""
     silence_libraries()
     from engine_builder.blocks.ahead import rehearse
@@ -74,7 +74,7 @@ def ensure_either_kind(
 
     def by_block() -> Mapping[str, Engine]:
         store, report = Store(cache_dir), Reporter(listener)
-        jobs = [rehearsed.job for rehearsed in rehearsed_jobs(spec, store, report)]
+        jobs = rehearsal_of(spec, store, report).jobs
         from engine_builder.blocks.jobs import ensure_blocks
 
         return ensure_blocks(store, spec, jobs, build, report)
@@ -92,7 +92,7 @@ def explain_either_kind(
 
     def by_block() -> Explanations:
         store, report = Store(cache_dir), Reporter(listener)
-        jobs = [rehearsed.job for rehearsed in rehearsed_jobs(spec, store, report)]
+        jobs = rehearsal_of(spec, store, report).jobs
         explanations = explain_jobs(store, jobs)
         if spec.remote:
             from engine_builder.resolve.remotes import Puller

@@ -14,6 +14,7 @@ from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import absolute
 from engine_builder.core.units import format_bytes
+from engine_builder.networks.block import Block
 from engine_builder.networks.shapes import Tensor, describe_profile
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.listing import engine_json
@@ -130,8 +131,8 @@ def print_engines(engines: Mapping[str, Engine], as_json: bool) -> None:
     for part, engine in engines.items():
         precision = engine.quantization or engine.precision
         variant = "swappable" if engine.swappable else "baked"
-        if engine.network.HOST_WEIGHTS:
-            variant = "for one block"
+        if isinstance(engine.network, Block):
+            precision, variant = " and ".join(sorted(engine.network.arithmetics)) or precision, "for a piece of a block"
         if engine.activation_bytes is None:
             activations = "unreported activations"
         else:

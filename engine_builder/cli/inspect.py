@@ -1,4 +1,4 @@
-"""Define ``trt-build inspect``, which counts what each part's plan would run."""
+"""Define ``trt-build inspect``, which counts what each part's plan would run, and predicts the time of a step."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,23 +6,27 @@ from typing import Any
 
 import click
 
-from engine_builder.bench.inspection import Inspection, inspect_blocks, inspect_spec
+from engine_builder.bench.inspection import Inspection
+from engine_builder.bench.step_prediction import Inspected, StepPrediction, inspect_blocks, inspect_whole
 from engine_builder.cache.store import Store
-from engine_builder.cli.blocks import blocks_option, rehearsed_jobs, with_whole_or_block_plans
+from engine_builder.cli.blocks import blocks_option, rehearsal_of, with_whole_or_block_plans
 from engine_builder.cli.options import common_options, spec_options
-from engine_builder.cli.output import print_json, print_table, progress
+from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
 from engine_builder.core.events import Reporter
 from engine_builder.core.units import format_bytes
 from engine_builder.options.precision import PRECISIONS
 from engine_builder.options.sizes import Size, parse_size
 from engine_builder.options.values import check_choice
 from engine_builder.spec import RTX_GPUS, Spec
+from engine_builder.target.cards import CARDS, Card, card_for, card_named
+from engine_builder.target.machine import choose_target
 
-_NOTE = "These are counts from the builder's list of kernels, and not times. Nothing was run."
+_NOTE = "The counts are from the builder's list of kernels. The times are predicted from those. Nothing was run."
 _SPEC_CHANGES: dict[str, dict[str, Any]] = {
-    "baked": {"swappable": False, "split_weights": False},
+    "baked": {"swappable": False, "split_weights": None},
     "swappable": {"swappable": True},
     "split": {"swappable": True, "split_weights": True},
+    "unsplit": {"swappable": True, "split_weights": False},
     "static": {"static": True, "min_size": None, "max_size": None},
     "dynamic": {"static": False},
     **{name: {"precision": name} for name in PRECISIONS},
@@ -45,6 +49,7 @@ _FIELD_ROWS: dict[str, tuple[str, Callable[[int], str]]] = {
     "flops": ("FLOPs", _format_billions),
     "linear_flops": ("  of linear layers", _format_billions),
     "flops_in_8_bits": ("  in 8 bits", _format_billions),
+    "fp32_bytes": ("Large tensors written in fp32", format_bytes),
     "weight_bytes": ("Weights", format_bytes),
     "activation_bytes": ("Activation memory", format_bytes),
 }
@@ -62,14 +67,29 @@ _FIELD_ROWS: dict[str, tuple[str, Callable[[int], str]]] = {
     metavar="A,B",
     help=f"Also inspect a variant that has these changes, and compare the two. Choose from {', '.join(_SPEC_CHANGES)}.",
 )
+@click.option(
+    "--card",
+    metavar="NAME",
+    help=f"Predict the time of a step on this card. The default is this machine's. Choose from {', '.join(CARDS)}.",
+)
 @blocks_option
 @spec_options
 @common_options
 def inspect(
-    options: dict[str, Any], size: str | None, against: str | None, blocks: bool, cache_dir: str | None, as_json: bool
+    options: dict[str, Any],
+    size: str | None,
+    against: str | None,
+    card: str | None,
+    blocks: bool,
+    cache_dir: str | None,
+    as_json: bool,
 ) -> None:
-    """Count the kernels, bytes and FLOPs of each part. It needs no weights, and with rtx it needs no GPU."""
+    """Count each part's kernels, and predict the time of a step. It needs no weights, and with rtx it needs no GPU."""
     spec = Spec(**options)
+    named_card = None if card is None else card_named(card)
+    if named_card and not spec.gpu and spec.backend != "tensorrt":
+        # TensorRT-RTX does not build for an H100. It has the types of sm89, so those kernels stand in.
+        spec = dataclasses.replace(spec, gpu=named_card.capability if named_card.capability in RTX_GPUS else "sm89")
     specs = [spec] if against is None else [spec, _changed_spec(spec, against)]
     image_size = None if size is None else parse_size(size, "--size")
     with progress() as listener:
@@ -78,30 +98,53 @@ def inspect(
             report("note", message="--lora changes no kernel.")
         if spec.remote:
             report("note", message="--remote changes no kernel.")
-        variants = [_inspect(variant_spec, blocks, Store(cache_dir), image_size, report) for variant_spec in specs]
+        variants = [_inspect(each, blocks, Store(cache_dir), image_size, named_card, report) for each in specs]
     if as_json:
         result: dict[str, Any] = {"note": _NOTE}
-        for key, inspections in zip(("parts", "against"), variants, strict=False):
-            result[key] = {inspection.part: inspection for inspection in inspections}
+        for keys, variant in zip((("parts", "predicted"), ("against", "predicted_against")), variants, strict=False):
+            result |= zip(keys, ({part.part: part for part in variant.parts}, variant.step), strict=True)
         print_json(result)
         return
     header = ("", "As given", against, "Ratio") if against else ("", "As given")
-    for columns in zip(*variants, strict=True):
+    for columns in zip(*(variant.parts for variant in variants), strict=True):
         shape = ", ".join(f"{axis} {length}" for axis, length in columns[0].shape.items())
         layers = f", for each of {columns[0].layers} layers," if columns[0].layers > 1 else ""
         click.echo(f"{columns[0].part}{layers} at {shape}")
         print_table(header, _table_rows(columns))
         click.echo()
+    for variant, label in zip(variants, ("", f" with {against}"), strict=False):
+        if variant.step:
+            _print_step(variant.step, label)
     click.echo(_NOTE)
 
 
-def _inspect(spec: Spec, blocks: bool, store: Store, size: Size | None, report: Reporter) -> list[Inspection]:
-    def by_block() -> list[Inspection]:
-        sized_spec = dataclasses.replace(spec, opt_size=size) if size else spec
-        jobs = rehearsed_jobs(sized_spec, store, report)
-        return inspect_blocks([(rehearsed.job, len(rehearsed.layer_ids)) for rehearsed in jobs], store, report)
+def _inspect(
+    spec: Spec, blocks: bool, store: Store, size: Size | None, card: Card | None, report: Reporter
+) -> Inspected:
+    chosen_card = card or card_for(choose_target(spec), spec.device)
 
-    return with_whole_or_block_plans(spec, blocks, lambda: inspect_spec(spec, store, size, report), by_block)
+    def whole() -> Inspected:
+        silence_libraries()
+        return inspect_whole(spec, store, size, chosen_card, report)
+
+    def by_block() -> Inspected:
+        rehearsal = rehearsal_of(dataclasses.replace(spec, opt_size=size) if size else spec, store, report)
+        return inspect_blocks(rehearsal.first_step, spec, rehearsal.target, store, chosen_card, report, "SDPA")
+
+    return with_whole_or_block_plans(spec, blocks, whole, by_block)
+
+
+def _print_step(step: StepPrediction, label: str) -> None:
+    click.echo(f"Predicted time of one step on the {step.card}{label}, in {step.arithmetic}")
+    rows = [
+        [name.capitalize(), *(f"{getattr(time, f'{name}_ms'):.1f} ms" for time in (step.plans, step.host))]
+        for name in ("products", "attention", "glue", "total")
+    ]
+    print_table(("", "On plans", "In eager torch"), rows)
+    caveat = f", or {step.speedup_with_fp32_sums:.2f}x if TensorRT sums in fp32"
+    click.echo(
+        f"Predicted speedup: {step.speedup:.2f}x{caveat if step.speedup_with_fp32_sums < step.speedup else ''}.\n"
+    )
 
 
 def _changed_spec(spec: Spec, against: str) -> Spec:

@@ -148,8 +148,9 @@ _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
         "models or a folder of them. Without it, generate takes cached swappable plans if it finds no baked ones.",
     ),
     _flag(
-        "--split-weights",
-        "With --swappable, pass the weights of each gated layer as two inputs, so that it fuses and moves fewer bytes.",
+        "--split-weights/--no-split-weights",
+        "With --swappable, pass the weights of each gated layer as two inputs, so that it fuses and moves fewer bytes. "
+        "A new plan does so by default, and a cached one serves either way.",
     ),
     click.option(
         "--parts",

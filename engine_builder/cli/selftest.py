@@ -13,6 +13,7 @@ from engine_builder.cli.options import json_option, runtime_option
 from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
+from engine_builder.core.units import describe_times
 from engine_builder.core.writing import DRAFTS, write_atomically
 from engine_builder.spec import BACKENDS
 from engine_builder.target.fit import gpu_to_run_on
@@ -60,6 +61,9 @@ def selftest(full: bool, backend: str, device: int, out: Path, runtime: str, as_
     else:
         rows = [("ok" if check.ok else "FAILED", check.variant, check.name, check.detail) for check in report.checks]
         print_table(("", "Plans", "Check", ""), rows)
+        for block in report.blocks:
+            times = {name: block[name] for name in ("plan_ms", "torch_ms", "predicted_plan_ms", "predicted_torch_ms")}
+            click.echo(f"{block['block']}: {describe_times(**times, card=block['predicted_for'])}")
         if report.records:
             print_records(report.records)
         cpu_note = "The graphs ran on the CPU; the plans did not run. " if runtime == "onnx" else ""

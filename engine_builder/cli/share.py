@@ -13,7 +13,7 @@ from engine_builder.cli.blocks import (
     blocks_option,
     ensure_either_kind,
     refuse_blocks_for_several,
-    rehearsed_jobs,
+    rehearsal_of,
     with_whole_or_block_plans,
 )
 from engine_builder.cli.build import folders_of_models, print_engines
@@ -114,7 +114,7 @@ def push(
 
         def push_block_plans() -> dict[str, bool]:
             store, report = Store(cache_dir), Reporter(listener)
-            jobs = [rehearsed.job for rehearsed in rehearsed_jobs(local_spec, store, report)]
+            jobs = rehearsal_of(local_spec, store, report).jobs
             from engine_builder.blocks.jobs import ensure_blocks
 
             ensure_blocks(store, local_spec, jobs, not no_build, report)

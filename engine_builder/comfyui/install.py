@@ -35,9 +35,6 @@ def _installed_versions() -> dict[str, str]:
 def install_packages(requirements: list[str]) -> None:
     """Install the requirements with every installed package pinned, so pip adds what is missing or changes nothing."""
     installed = _installed_versions()
-    if any(name.startswith("onnxruntime-") for name in installed) and importlib.util.find_spec("onnxruntime"):
-        # The GPU builds of ONNX Runtime have other names but the same files, which the plain package would overwrite.
-        requirements = [requirement for requirement in requirements if not requirement.startswith("onnxruntime")]
     python = [sys.executable]
     if sys.flags.no_user_site:
         python.append("-s")

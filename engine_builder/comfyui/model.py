@@ -6,16 +6,17 @@ and any other denoiser gets block plans. All is undone when that sampling run en
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from engine_builder.comfyui.blocks.run import BlockRun
 from engine_builder.comfyui.settings import KEY, OBSTACLES, CannotRunError, NodeSettings
-from engine_builder.comfyui.whole.unet import UNetRun
 
-_runs: dict[Any, UNetRun | BlockRun | None] = {}
+if TYPE_CHECKING:  # These need private names of ComfyUI's, so they are imported where a failure can be caught.
+    from engine_builder.comfyui.blocks.run import BlockRun
+    from engine_builder.comfyui.whole.unet import UNetRun
+
+_runs: dict[Any, "UNetRun | BlockRun | None"] = {}
 """A patcher is here until it is cleaned up after sampling. Its value is None if the whole run is in torch."""
 
 
@@ -35,7 +36,7 @@ def accelerate(model: Any, node_settings: NodeSettings) -> Any:
 
 
 def _is_unet(patcher: Any) -> bool:
-    return isinstance(patcher.model.diffusion_model, UNetModel)
+    return any(cls.__name__ == "UNetModel" for cls in type(patcher.model.diffusion_model).__mro__)
 
 
 def _prepare_sampling(
@@ -49,6 +50,8 @@ def _prepare_sampling(
     with node_settings.showing_ending():
         run = None
         try:
+            from engine_builder.comfyui.whole.unet import UNetRun
+
             run = UNetRun(patcher, node_settings, conds, kwargs)
             run.prepare_plan(noise_shape)
             with run.stand_in_patcher() as stand_in:
@@ -74,6 +77,8 @@ def _on_pre_run(patcher: Any) -> None:
     try:
         if _is_unet(patcher):
             raise CannotRunError("its sampler loads models in a way of its own")
+        from engine_builder.comfyui.blocks.run import BlockRun
+
         _runs[patcher] = BlockRun(patcher, node_settings)
     except OBSTACLES as error:
         node_settings.fall_back_or_stop("model", error)
@@ -83,9 +88,7 @@ def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the sampler, and then check that no plan produced NaN or infinity."""
     result = executor(*args, **kwargs)
     for run in _runs.values():
-        if isinstance(run, UNetRun):
-            run.runner.check_finite()
-        elif run:
+        if run:
             run.check_finite(result)
     return result
 

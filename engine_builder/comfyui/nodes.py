@@ -3,9 +3,8 @@
 from typing import Any
 
 from engine_builder.comfyui import model as models
-from engine_builder.comfyui.settings import IF_OUTSIDE_CHOICES, IF_UNSUPPORTED_CHOICES, NodeSettings
+from engine_builder.comfyui.settings import IF_OUTSIDE_CHOICES, IF_UNSUPPORTED_CHOICES, OBSTACLES, NodeSettings
 from engine_builder.comfyui.status import in_node_terms, status_of
-from engine_builder.comfyui.whole import autoencoder
 from engine_builder.core.errors import InputError
 from engine_builder.families.registry import FAMILIES
 from engine_builder.networks.dtypes import FLOAT_TYPES
@@ -29,7 +28,7 @@ def _optional_inputs(precisions: tuple[str, ...], precision_tooltip: str, scope:
     """Return the inputs that both nodes have. ``scope`` is a sentence that says which models most of them apply to."""
     limits = {"default": 0, "min": 0, "max": MAX_SIDE, "step": 8}
     return {name: ("INT", limits | {"tooltip": tooltip + scope}) for name, tooltip in _SIZE_TOOLTIPS.items()} | {
-        "precision": (["auto", *precisions], {"tooltip": precision_tooltip + scope}),
+        "precision": (["auto", *precisions], {"tooltip": precision_tooltip}),
         "if_outside": (list(IF_OUTSIDE_CHOICES), {"tooltip": _IF_OUTSIDE_TOOLTIP + scope}),
         "if_unsupported": (list(IF_UNSUPPORTED_CHOICES), {"tooltip": _IF_UNSUPPORTED_TOOLTIP}),
     }
@@ -72,8 +71,9 @@ class TrtBuildModel(_Node):
     def INPUT_TYPES(cls) -> dict[str, Any]:
         scope = " This is for Stable Diffusion 1, 2 and XL. Other models need no setting."
         precision_tooltip = (
-            "The numbers that the plan computes with. auto is fp16. Try bf16 if images come out black. "
-            "fp8 and int8 take less memory, and change the image a little."
+            "The numbers that the plan computes with. For Stable Diffusion, auto is fp16, bf16 may cure black images, "
+            "and fp8 and int8 take less memory, and change the image a little. "
+            "For any other model, int8 is faster and changes the image a little, and the rest do nothing."
         )
         batch_tooltip = "How many images the plan draws at once. A larger batch still works, and is drawn in parts."
         batch = {"default": NodeSettings.batch, "min": 1, "max": MAX_BATCH, "tooltip": batch_tooltip + scope}
@@ -106,7 +106,14 @@ class TrtBuildVae(_Node):
         }
 
     def accelerate(self, vae: Any, **inputs: Any) -> tuple[Any]:
-        return (autoencoder.accelerate(vae, _checked_settings(inputs)),)
+        node_settings = _checked_settings(inputs)
+        try:
+            from engine_builder.comfyui.whole import autoencoder
+
+            return (autoencoder.accelerate(vae, node_settings),)
+        except OBSTACLES as error:
+            node_settings.fall_back_or_stop("VAE", error)
+            return (vae,)
 
 
 NODE_CLASS_MAPPINGS = {"TrtBuildModel": TrtBuildModel, "TrtBuildVae": TrtBuildVae}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from comfy.model_management import InterruptProcessingException
 
-from engine_builder.comfyui.status import Status, in_node_terms, status_of
+from engine_builder.comfyui.status import Status, in_node_terms, log, status_of
 from engine_builder.core.errors import BuildError, DamagedEngineError, InputError, UnsupportedSystemError
 from engine_builder.families.registry import MAX_TOKENS
 from engine_builder.spec import Spec
@@ -36,7 +37,9 @@ class StoppedError(Exception):
     """The node's settings say to stop. Nothing falls back to torch after this."""
 
 
-OBSTACLES = (InputError, UnsupportedSystemError, BuildError, DamagedEngineError)
+_CHANGED_NAMES = (ImportError, AttributeError, TypeError)
+"""The nodes use private names of ComfyUI's. One that has gone, or takes other arguments, raises one of these."""
+OBSTACLES = (InputError, UnsupportedSystemError, BuildError, DamagedEngineError, *_CHANGED_NAMES)
 """After any of these, torch can still do the work."""
 
 
@@ -68,13 +71,15 @@ class NodeSettings:
             tokens=MAX_TOKENS,
             precision=default_precision if self.precision == "auto" else self.precision,
             swappable=True,
-            split_weights=True,
             **fields,
         )
 
     def fall_back_or_stop(self, subject: str, error: Exception) -> None:
         """Say that the model or VAE runs in torch, or raise if the user chose to stop instead."""
         reason = in_node_terms(error)
+        if isinstance(error, _CHANGED_NAMES):
+            log.info("trt-build: this is where ComfyUI differs", exc_info=error)
+            reason = f"this version of ComfyUI has changed something that the node uses ({reason}). Update the node"
         if isinstance(error, TorchIsFasterError):
             self.status.add_result(f"This {subject} runs in torch, because {reason}.")
             return
@@ -110,14 +115,9 @@ class NodeSettings:
 def runtime_for(device: torch.device) -> str:
     """Return the runtime that runs plans on ComfyUI's device."""
     if device.type == "cpu":
+        if not importlib.util.find_spec("onnxruntime"):
+            raise CannotRunError("ComfyUI runs it on the CPU. To try the node there, install onnxruntime")
         return "onnx"
     if device.type == "cuda" and torch.version.cuda:
         return "tensorrt"
     raise CannotRunError(f"ComfyUI runs it on {device}, which is not an NVIDIA GPU")
-
-
-def patch_owner(patch: Any) -> str:
-    """Guess the name of the node that made a patch. Most patches are functions defined inside the node's class."""
-    function = getattr(patch, "func", patch)  # This unwraps a ``functools.partial``.
-    qualified_name = str(getattr(function, "__qualname__", type(function).__name__))
-    return qualified_name.partition(".")[0]

@@ -122,9 +122,11 @@ def is_out_of_memory(error: BaseException) -> bool:
         "Cannot allocate memory",
         "Failed to allocate",
         "out of memory",
+        "OUT_OF_MEMORY",
+        "OutOfMemory",
         "VRAM grow failed",
     )
-    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, MemoryError | BuildMemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def without_secrets(text: str) -> str:

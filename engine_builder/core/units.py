@@ -52,3 +52,15 @@ def _parse_quantity(text: str, units: dict[str, int], error_message: str) -> flo
     if unit not in units:
         raise InputError(error_message)
     return number * units[unit]
+
+
+def describe_times(
+    plan_ms: float | None, torch_ms: float | None, predicted_plan_ms: float, predicted_torch_ms: float, card: str
+) -> str:
+    """Set the measured times of a block's call, if there are any, beside the predicted ones."""
+    predicted = (
+        f"predicted for the {card}: {predicted_plan_ms:.3g} ms on the plan, {predicted_torch_ms:.3g} ms in torch"
+    )
+    if plan_ms is None or torch_ms is None:
+        return predicted
+    return f"{plan_ms:.3g} ms on the plan, {torch_ms:.3g} ms in torch ({predicted})"

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from engine_builder.blocks.acceleration import Acceleration
+from engine_builder.blocks.jobs import numbered
 from engine_builder.blocks.plans import Plans
 from engine_builder.cache.store import Store
 from engine_builder.core.errors import CacheMissError
@@ -33,10 +34,10 @@ class BlockPlans:
         self._warned: Sequence[Reporter] = ()
         self._progress = SILENT
 
-    def accelerate(self, denoisers: dict[str, torch.nn.Module]) -> None:
+    def accelerate(self, denoisers: dict[str, torch.nn.Module], insist: bool = False) -> None:
         """Do what ``accelerate`` does, with all of the spec's options. Call it before offloading is set up."""
         report = Reporter(self._relay, cancel=self)
-        plans = Plans(self.spec, self._store, self.runtime, self._build, report)
+        plans = Plans(self.spec, self._store, self.runtime, self._build, report, insist)
         self._acceleration = Acceleration(denoisers, self.spec, plans, report)
         self._denoisers = list(denoisers.values())
 
@@ -67,9 +68,9 @@ class BlockPlans:
         """Return the key of each plan that has run, by the name of its kind of block."""
         keys: dict[str, str] = {}
         for block in self._acceleration.report().blocks if self._acceleration else ():
-            if block.key and block.runs_on == self.runtime and block.key not in keys.values():
-                earlier = sum(name.partition("#")[0] == block.block for name in keys)
-                keys[f"{block.block}#{earlier + 1}" if earlier else block.block] = block.key
+            for key in block.keys if block.runs_on == self.runtime else ():
+                if key not in keys.values():
+                    keys[numbered(block.block, sum(name.partition("#")[0] == block.block for name in keys))] = key
         return keys
 
     def close(self) -> None:

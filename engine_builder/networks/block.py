@@ -1,4 +1,4 @@
-"""One kind of block of any transformer, as it was captured from its host's own module."""
+"""One piece of a block of any transformer, as it was captured from its host's own module."""
 
 import math
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import msgspec
 
 from engine_builder.networks.dtypes import ITEM_BYTES
-from engine_builder.networks.layer_format import NVFP4_BLOCK, LayerFormat
+from engine_builder.networks.layer_format import NVFP4_BLOCK, OWN_TYPE, LayerFormat
 from engine_builder.networks.layers import Shapes
 from engine_builder.networks.network import Network
 from engine_builder.networks.shapes import Tensor
+
+BLOCK_REVISION = 2
+"""Raise this when a captured graph is built in another way. The first revision had none in its keys."""
 
 
 class Block(Network, frozen=True, tag="block"):
@@ -23,12 +26,12 @@ class Block(Network, frozen=True, tag="block"):
     input_tensors: tuple[Tensor, ...]
     output_tensors: tuple[Tensor, ...]
     weight_tensors: tuple[Tensor, ...]
-    attention_head_sizes: tuple[int, ...]
     formats: tuple[tuple[str, LayerFormat], ...] = ()
-    """The name and format of each weight that the host holds in fewer than 16 bits."""
+    """The name and format of each weight that is stored or multiplied in another type than its own."""
 
     def key(self) -> dict[str, Any]:
-        return {"kind": "block", "digest": self.digest, "formats": msgspec.to_builtins(dict(self.formats))}
+        formats = msgspec.to_builtins(dict(self.formats))
+        return {"kind": "block", "digest": self.digest, "formats": formats, "block revision": BLOCK_REVISION}
 
     def weights(self) -> Shapes:
         return {tensor.name: tensor.shape({}) for tensor in self.weight_tensors}
@@ -40,13 +43,18 @@ class Block(Network, frozen=True, tag="block"):
         return self.output_tensors
 
     def head_sizes(self) -> set[int]:
-        return set(self.attention_head_sizes)
+        return set()  # Attention is left to the host.
+
+    @property
+    def arithmetics(self) -> set[str]:
+        """What its layers are multiplied in, apart from their own float type."""
+        return {layer_format.arithmetic for _, layer_format in self.formats} - {OWN_TYPE}
 
     def quantized(self) -> list[str]:
-        return [name for name, _ in self.formats]
+        return [name for name, layer_format in self.formats if layer_format.quantization]
 
     def layer_formats(self, quantization: str | None) -> dict[str, LayerFormat]:
-        return dict(self.formats) if quantization else {}
+        return dict(self.formats)
 
     def weight_bytes(self, precision: str, quantization: str | None = None) -> int:
         """Return the size of one layer's weights."""
@@ -57,7 +65,7 @@ class Block(Network, frozen=True, tag="block"):
 def _stored_bytes(tensor: Tensor, layer_format: LayerFormat | None) -> int:
     shape = tensor.shape({})
     count = math.prod(shape)
-    if layer_format is None:
+    if layer_format is None or not layer_format.quantization:
         return count * ITEM_BYTES[tensor.dtype]
     scale_bytes = ITEM_BYTES["fp32"] * (1 if layer_format.has_one_scale else shape[0])
     return scale_bytes + (count // 2 + count // NVFP4_BLOCK if layer_format.quantization == "nvfp4" else count)

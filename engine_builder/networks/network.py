@@ -9,7 +9,7 @@ import msgspec
 from engine_builder.core.errors import UnsupportedModelError
 from engine_builder.networks.axes import Axis, PromptAxis, ShapeRequest
 from engine_builder.networks.dtypes import ITEM_BYTES
-from engine_builder.networks.layer_format import LayerFormat
+from engine_builder.networks.layer_format import KERNEL_ALIGNMENT, LayerFormat, own_format
 from engine_builder.networks.layers import Shapes
 from engine_builder.networks.shapes import BATCH, Profile, Range, Tensor, shape_at
 
@@ -137,11 +137,13 @@ class Network(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
 
     def layer_formats(self, quantization: str | None) -> dict[str, LayerFormat]:
         """Return the format of each weight that a plan of this quantization holds in fewer than 16 bits."""
-        return dict.fromkeys(self.quantized(), LayerFormat(quantization)) if quantization else {}
+        shapes = self.weights()
+        return {name: own_format(quantization, shapes[name][1]) for name in self.quantized()} if quantization else {}
 
     def _quantizable_matrices(self) -> list[str]:
-        """Return the weights that 8-bit kernels can take: matrices whose sides are both multiples of 16."""
-        return [name for name, shape in self.weights().items() if len(shape) == 2 and math.gcd(*shape) % 16 == 0]
+        """Return the weights that 8-bit kernels can take."""
+        matrices = {name: shape for name, shape in self.weights().items() if len(shape) == 2}
+        return [name for name, shape in matrices.items() if math.gcd(*shape) % KERNEL_ALIGNMENT == 0]
 
     def weight_bytes(self, precision: str, quantization: str | None = None) -> int:
         """Return the size of its weights. An 8-bit weight also has a scale in fp32 for each row."""

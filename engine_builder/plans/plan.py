@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from engine_builder.families.family import Checkpoint
 from engine_builder.families.registry import MIN_TOKENS, AnyNetwork
 from engine_builder.networks.dtypes import ITEM_BYTES
+from engine_builder.networks.layer_format import LayerFormat
 from engine_builder.networks.shapes import BATCH, Profile, Tensor, shape_at
 from engine_builder.plans.weight_inputs import WeightInput, migrate_weight_input
 from engine_builder.target.machine import Target
@@ -44,6 +45,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     The other layers, and the plan's inputs and outputs, are in ``precision``.
     """
+    rotated: bool = False
+    """Whether the columns of its own ``int8`` weights are rotated before they are rounded."""
     scales_residuals: bool = False
     """Whether it is an fp16 VAE whose activations are scaled down inside, so that they do not overflow."""
     loras: tuple[str, ...] = ()
@@ -52,6 +55,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def swappable(self) -> bool:
         return self.weights_digest is None
+
+    def layer_formats(self) -> dict[str, LayerFormat]:
+        """Return the format in which it takes each weight that is in 8 bits."""
+        formats = self.network.layer_formats(self.quantization)
+        return formats if self.rotated else {name: replace(each, rotation_size=0) for name, each in formats.items()}
 
     def call_bytes(self, width: int, height: int, rows: int = 1, tokens: int = MIN_TOKENS) -> int | None:
         """Estimate from above the GPU memory that one call needs, beside ``weight_bytes``."""

@@ -45,6 +45,8 @@ class WeightInput(msgspec.Struct, frozen=True, array_like=True):
 
 def quantized_inputs(weight: WeightInput, layer_format: LayerFormat) -> list[WeightInput]:
     """Return the inputs that take a quantized matrix's place: its values, and then its scales."""
+    if not layer_format.quantization:
+        return [weight]
     rows, columns = weight.shape
     shapes = {layer_format.quantization: weight.shape, SCALE_FORM: (1, 1 if layer_format.has_one_scale else rows)}
     if layer_format.has_input_scale:

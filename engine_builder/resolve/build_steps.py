@@ -9,7 +9,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from engine_builder.cache.hints import HintFile
 from engine_builder.cache.store import Key, Store
 from engine_builder.core.errors import UnsupportedSystemError
 from engine_builder.core.events import Reporter
+from engine_builder.networks.layer_format import LayerFormat
 from engine_builder.networks.sketch import SketchedNetwork
 from engine_builder.plans.plan import Plan
 from engine_builder.plans.weight_inputs import SCALE_FORM, WeightInput, baked_weight_inputs
@@ -121,8 +122,9 @@ def prepare_graph(job: Job, scratch: Path, versions: dict[str, str]) -> Plan:
     load_plugin_libraries(job, scratch)
     # Channels-last weights of any width have not been tried with the "tensorrt" backend.
     channels_last = job.target.backend == "rtx" and job.precision != "bf16"
+    narrows_to = job.precision if job.narrows_glue else None
     weight_inputs = tune(
-        scratch / GRAPH_FILE, job.network, job.swappable, channels_last, job.split_weights, job.quantization
+        scratch / GRAPH_FILE, job.network, job.swappable, channels_last, job.split_weights, job.quantization, narrows_to
     )
     return Plan(
         part=job.part,
@@ -137,6 +139,7 @@ def prepare_graph(job: Job, scratch: Path, versions: dict[str, str]) -> Plan:
         weight_inputs=weight_inputs,
         weight_bytes=job.weight_bytes,
         quantization=job.quantization,
+        rotated=job.quantization == "int8",
         scales_residuals=job.scales_residuals,
         loras=job.loras,
         activation_bytes=None,
@@ -160,7 +163,7 @@ def compile_graph(report: Reporter, job: Job, scratch: Path, cache_folder: Path,
     float_arrays = {weight.sources[0]: baked_arrays[weight.name] for weight in baked_inputs}
     if warning := describe_nan_weight(job.weights, lambda name, _: float_arrays[name]):
         report.warn(warning, job.part)
-    compilation = Compilation(plan, scratch / GRAPH_FILE, baked_arrays, job.optimization_level)
+    compilation = Compilation(plan, scratch / GRAPH_FILE, baked_arrays, job.optimization_level, job.workspace_limit)
     compiled = compile_plan(compilation, scratch / PLAN_FILE, report, timing_cache)
     report("finished", job.part, "compile")
     return replace(plan, activation_bytes=compiled.activation_bytes)
@@ -171,8 +174,9 @@ def _baked_arrays(job: Job, inputs: Sequence[WeightInput]) -> dict[str, Any]:
     from engine_builder.weights.arrays import WeightReader
 
     read_weight = WeightReader(job.precision, mapped=True)
+    formats = job.network.layer_formats(job.quantization)
     # A weight's values and scales are neighbours, so remembering the last result quantizes every weight only once.
-    quantize_weight = functools.lru_cache(maxsize=1)(functools.partial(_quantize_weight, job))
+    quantize_weight = functools.lru_cache(maxsize=1)(functools.partial(_quantize_weight, job, formats))
     arrays = {}
     for weight in inputs:
         (name,) = weight.sources
@@ -184,11 +188,11 @@ def _baked_arrays(job: Job, inputs: Sequence[WeightInput]) -> dict[str, Any]:
     return arrays
 
 
-def _quantize_weight(job: Job, name: str) -> tuple[Any, Any]:
+def _quantize_weight(job: Job, formats: Mapping[str, LayerFormat], name: str) -> tuple[Any, Any]:
     """Return a weight's 8-bit values, viewed as bytes, and the scales of its rows, both as numpy arrays."""
     import torch
 
     from engine_builder.weights.quantize import quantize_rows
 
-    values, scales = quantize_rows(name, job.weights[name], str(job.quantization))
+    values, scales = quantize_rows(name, job.weights[name], formats[name])
     return values.view(torch.uint8).numpy(), scales.numpy()

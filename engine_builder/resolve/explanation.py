@@ -9,11 +9,15 @@ from msgspec.structs import replace
 
 from engine_builder.cache.store import DamageError, Key, Manifest, Store
 from engine_builder.networks.shapes import Range
-from engine_builder.resolve.jobs import EARLIER_PLAN_REVISIONS, Job
+from engine_builder.resolve.jobs import EARLIER_PLAN_REVISIONS, UNSAFE_ATTENTION, Job
 from engine_builder.resolve.lookup import lookup
 from engine_builder.resolve.memory_verdict import MemoryEstimate, MemoryVerdict
 
 _MAX_DIFFERENCES_SHOWN = 4
+_OUTDATED_BLOCK = (
+    "an earlier release's plan is cached, but its ranges may need more memory than a GPU has, and it ignores the "
+    "host's choice of attention"
+)
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -102,13 +106,16 @@ def _explain_miss(store: Store, job: Job, cached_plans: list[Manifest]) -> Expla
         return miss(reason=f"the cached entry is unusable: {damage}", nearest=key.id)
 
     wanted_fields = _flat_fields(key)
-    for earlier_job, reason in zip(job.earlier_revisions, EARLIER_PLAN_REVISIONS.values(), strict=True):
+    for earlier_job in job.released_jobs:
         if engine := lookup(store, earlier_job):
+            reason = UNSAFE_ATTENTION if earlier_job.may_overflow else EARLIER_PLAN_REVISIONS[earlier_job.revision or 0]
             differences = _differences(_flat_fields(earlier_job.key), wanted_fields)
             return miss(reason=reason, nearest=engine.key, differences=differences)
 
     candidates = [manifest for manifest in cached_plans if _network_kind(manifest.key) == _network_kind(key)]
     if not candidates:
+        if outdated := next((manifest for manifest in cached_plans if _is_outdated_block(manifest, job)), None):
+            return miss(reason=_OUTDATED_BLOCK, nearest=outdated.key.id)
         return miss(reason="not built yet")
     nearest = _nearest_plan(candidates, wanted_fields)
     differences = _differences(_flat_fields(nearest.key), wanted_fields)
@@ -117,6 +124,13 @@ def _explain_miss(store: Store, job: Job, cached_plans: list[Manifest]) -> Expla
     except DamageError as damage:
         return miss(reason=f"the nearest entry is unusable: {damage}", nearest=nearest.key.id, differences=differences)
     return miss(reason=_summarize(differences), nearest=nearest.key.id, differences=differences)
+
+
+def _is_outdated_block(manifest: Manifest, job: Job) -> bool:
+    """Say whether this is an earlier release's plan for the job's kind of block."""
+    network = manifest.key.identity["graph"]["network"]
+    names = {str(part).partition("#")[0] for part in (manifest.details.get("part"), job.part)}
+    return network["kind"] == "block" and "block revision" not in network and len(names) == 1
 
 
 def _network_kind(key: Key) -> Any:

@@ -7,20 +7,26 @@ from msgspec.structs import replace
 
 from engine_builder.addons.plugin import Library, Plugin
 from engine_builder.cache.store import Key
+from engine_builder.networks.mmdit import MMDiT
 from engine_builder.networks.network import Network
-from engine_builder.networks.shapes import Profile
+from engine_builder.networks.shapes import Profile, shape_at
+from engine_builder.networks.working_memory import PlanKind, activation_bytes
 from engine_builder.target.machine import Target
 from engine_builder.weights.weight import Weights
 
 GRAPH_REVISION = 1
 """Raise this when export or cleaning gives another graph. tests/stages/test_revision.py fails until you do."""
-PLAN_REVISION = 3
+PLAN_REVISION = 4
 """Raise this when builder settings, tuning or the layout of swappable weights change."""
 EARLIER_PLAN_REVISIONS = {
+    3: "an earlier release's plan is cached, and a new one is more exact in int8. --no-build serves the old",
     2: "an earlier release's plan is cached, and a new one is safer in 16 bits. --no-build serves the old",
     1: "an earlier release's plan is cached, and a new one runs fewer kernels. --no-build serves the old",
 }
 """The plans of these revisions are still correct. The newest comes first, and each has a reason to build again."""
+UNSAFE_ATTENTION = "an earlier release's plan is cached, but its attention may overflow in fp16"
+USUAL_WORKSPACE_BYTES = 8 * 2**30
+"""Every default plan builds within this much working memory."""
 SHIPPED_GRAPHS = Path(__file__).parents[1] / "graphs"
 """This folder of the package holds the graphs of stock architectures, so that they need no export."""
 _TARGET_IDENTITY_FIELDS = ("backend", "version", "gpu", "multiprocessors", "cuda", "os", "cpu")
@@ -48,6 +54,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     optimization_level: int
     swappable: bool
     split_weights: bool = False
+    accepts_unsplit: bool = False
+    """Whether a cached plan serves that does not split its weights, although a new one would."""
     quantization: str | None = None
     scales_residuals: bool = False
     loras: tuple[str, ...] = ()
@@ -66,6 +74,24 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """A block's graph, in ONNX. It comes from the host's module, so no child process could make it again."""
     needed: tuple[Profile, ...] = ()
     """The shapes that a cached plan must cover to serve, if those are fewer than the ``profiles`` of a new build."""
+    workspace_bytes: int | None = None
+    """The builder's limit on a block's working memory. A whole plan's follows from its ranges."""
+
+    @property
+    def workspace_limit(self) -> int:
+        """Return the builder's limit. Its default would be this GPU's memory, whatever the plan is for."""
+        if self.workspace_bytes:
+            return self.workspace_bytes
+        kind = PlanKind(self.precision, self.swappable, portable=True)
+        needed = max(activation_bytes(self.network, shape_at(profile, "max"), kind) for profile in self.profiles)
+        return USUAL_WORKSPACE_BYTES if needed < 0.95 * USUAL_WORKSPACE_BYTES else 2 * needed
+
+    @property
+    def narrows_glue(self) -> bool:
+        """Say whether the steps between products are in 16 bits. A whole fp16 network needs the range of fp32."""
+        if self.captured_graph:
+            return self.precision != "fp32"
+        return self.precision == "bf16" and isinstance(self.network, MMDiT)
 
     @property
     def awaits_download(self) -> bool:
@@ -90,15 +116,42 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, swappable=True, weights={}, weights_digest=None, fp32_weights_digest=None)
 
     @property
+    def equivalents(self) -> list["Job"]:
+        """Return the jobs whose cached plans are hits for this one, best first. Theirs may be a little slower."""
+        if self.revision or self.captured_graph:
+            return [self]
+        jobs = [self, replace(self, split_weights=False)] if self.split_weights and self.accepts_unsplit else [self]
+        released = [] if self.quantization == "int8" else [job.at_revision(3) for job in jobs]
+        return jobs + [job for job in released if not job.may_overflow]
+
+    @property
     def earlier_revisions(self) -> list["Job"]:
         """Return the same job for every earlier revision whose plans are still correct, newest first."""
-        job = replace(self, profiles=tuple(self._with_earlier_prompt_range(profile) for profile in self.profiles))
-        if self.scales_residuals:
+        return [job for job in self.released_jobs if not job.may_overflow]
+
+    @property
+    def released_jobs(self) -> list["Job"]:
+        if self.captured_graph:
+            return []
+        jobs = [self, replace(self, split_weights=False)] if self.split_weights else [self]
+        return [job.at_revision(revision) for revision in EARLIER_PLAN_REVISIONS for job in jobs]
+
+    @property
+    def may_overflow(self) -> bool:
+        """Say whether the job is for a revision that lost the sums in fp32 that its network's attention needs."""
+        was_lost = self.revision in (1, 2) or (self.revision == 3 and self.target.backend == "tensorrt")
+        return was_lost and self.precision == "fp16" and self.network.needs_fp32_attention
+
+    def at_revision(self, revision: int) -> "Job":
+        job = replace(self, revision=revision)
+        if revision < 3:
+            job = replace(job, profiles=tuple(self._with_earlier_prompt_range(profile) for profile in self.profiles))
+        if revision < 3 and self.scales_residuals:
             job = replace(job, precision="fp32", scales_residuals=False, weights_digest=self.fp32_weights_digest)
-        return [replace(job, revision=revision) for revision in EARLIER_PLAN_REVISIONS]
+        return job
 
     def _with_earlier_prompt_range(self, profile: Profile) -> Profile:
-        """No plan of an earlier revision takes a prompt that is shorter than the smallest value of ``--tokens``."""
+        """No plan before revision 3 takes a prompt that is shorter than the smallest value of ``--tokens``."""
         axis = self.network.prompt_axis
         if axis is None:
             return profile

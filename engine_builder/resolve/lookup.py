@@ -17,6 +17,10 @@ def lookup(store: Store, job: Job) -> Engine | None:
     """Return the cached plan with the job's key, or else the intact one that covers the job and is tuned nearest."""
     if job.awaits_download:
         return None
+    return next(filter(None, (_lookup_one(store, equivalent) for equivalent in job.equivalents)), None)
+
+
+def _lookup_one(store: Store, job: Job) -> Engine | None:
     key = job.key
     with contextlib.suppress(DamageError):
         if manifest := store.get(key):

@@ -61,6 +61,9 @@ class Puller:
 
     def find(self, job: Job) -> Manifest | None:
         """Return the remote's entry with the job's key, or else its best entry that covers the job."""
+        return next(filter(None, map(self._find_one, job.equivalents)), None)
+
+    def _find_one(self, job: Job) -> Manifest | None:
         key = job.key
         manifest = self._best_manifest(job, key.group, [key.id])
         if manifest is None and not self._is_unreachable:
@@ -176,7 +179,7 @@ def _cached_manifest(store: Store, job: Job) -> Manifest | None:
     engine = lookup_any(store, job)
     if engine is None:
         return None
-    for candidate in (job, *job.earlier_revisions):
+    for candidate in (*job.equivalents, *job.earlier_revisions):
         if manifest := store.read(store.entries / candidate.key.group / f"{engine.key}.json"):
             return manifest
     return None

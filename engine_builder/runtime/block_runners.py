@@ -1,7 +1,8 @@
 """Run a block's plan on tensors that belong to the host. Its weights are bound anew on every call."""
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,7 +12,6 @@ from engine_builder.cache.hints import HintFile
 from engine_builder.plans.plan import Engine
 from engine_builder.runtime.device import Device
 from engine_builder.runtime.loaded_plan import LoadedPlan
-from engine_builder.runtime.runner import torch_type
 
 
 @dataclass(eq=False)
@@ -19,13 +19,9 @@ class BlockShapes:
     """The shapes of a plan's inputs and outputs in one kind of call."""
 
     inputs: list[tuple[int, ...]]
+    declared_outputs: list[tuple[int, ...]]
     outputs: list[tuple[tuple[int, ...], torch.dtype]]
-    run_count: int = 0
-
-    @classmethod
-    def at(cls, engine: Engine, axes: Mapping[str, int]) -> "BlockShapes":
-        outputs = [(tensor.shape(axes), torch_type(tensor.dtype)) for tensor in engine.outputs]
-        return cls([tensor.shape(axes) for tensor in engine.inputs], outputs)
+    """The shape in which each output is returned, which has the same elements as the declared one, and its type."""
 
 
 class BlockRunner(Protocol):
@@ -33,6 +29,9 @@ class BlockRunner(Protocol):
 
     def run(self, shapes: BlockShapes, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Run the plan on its inputs followed by its weights, and return new tensors. None of them is kept."""
+
+    def compiling_at_once(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a new shape waits for its fast kernels, so that it can be timed."""
 
     def close(self) -> None:
         """Free everything. The runner cannot be used again."""
@@ -57,16 +56,32 @@ class TensorRtBlockRunner:
         self._names = [*_input_names(engine), *(tensor.name for tensor in engine.outputs)]
         self._shapes: BlockShapes | None = None
         self._activation_bytes = 0
+        self._run_count = 0
         with lock, device.current():
-            # The plan is timed against torch, so it must have its fast kernels from the start.
-            self._loaded = LoadedPlan(engine, device, kernels, eager=True, cuda_graphs=False)
+            self._loaded = LoadedPlan(engine, device, kernels, eager=False, cuda_graphs=False)
             self._context = self._loaded.new_context(0)
+
+    @contextlib.contextmanager
+    def compiling_at_once(self) -> Iterator[None]:
+        """TensorRT-RTX otherwise compiles in the background. It takes that choice only when it makes a context."""
+        if self._engine.target.backend != "rtx":
+            yield
+            return
+        with self._lock, self._device.current():
+            usual, self._context, self._shapes = self._context, self._loaded.new_eager_context(), None
+        try:
+            yield
+        finally:
+            with self._lock, self._device.current():
+                self._device.drain()
+                self._context, self._shapes = usual, None
+                self._loaded.save_kernels()
 
     def run(self, shapes: BlockShapes, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         device = self._device
-        context = self._context
         check = self._loaded.check
         with self._lock, device.current():
+            context = self._context
             device.follow_caller()
             if shapes is not self._shapes:
                 self._set_shapes(shapes)
@@ -76,11 +91,11 @@ class TensorRtBlockRunner:
             addresses = device.addresses_of([*tensors, *outputs], copies)
             check(all(map(context.set_tensor_address, self._names, addresses)), "take the address of a tensor")
             context.set_device_memory(activations.data_ptr(), self._activation_bytes)
+            check(True, "take its memory")  # That call returns nothing, so a failure shows only in the log.
             # The caller's stream waits for this work, so torch may hand out the memory again as soon as it is freed.
             check(device.enqueue(context.execute_async_v3), "run")
-            shapes.run_count += 1
-            if shapes.run_count == 1:
-                self._loaded.save_kernels()
+            self._run_count += 1
+            self._loaded.save_kernels_if_due(self._run_count)
         return outputs
 
     def _set_shapes(self, shapes: BlockShapes) -> None:
@@ -89,7 +104,7 @@ class TensorRtBlockRunner:
         for tensor, shape in zip(self._engine.inputs, shapes.inputs, strict=True):
             check(self._context.set_input_shape(tensor.name, shape), f"take the shape of {tensor.name}")
         activation_bytes = check(self._context.update_device_memory_size_for_shapes(), "size its memory")
-        for tensor, (shape, _) in zip(self._engine.outputs, shapes.outputs, strict=True):
+        for tensor, shape in zip(self._engine.outputs, shapes.declared_outputs, strict=True):
             check(tuple(self._context.get_tensor_shape(tensor.name)) == shape, f"agree on the shape of {tensor.name}")
         self._activation_bytes = max(1, activation_bytes)  # An empty tensor has no address.
         self._shapes = shapes
@@ -123,9 +138,12 @@ class OnnxBlockRunner:
         }
         results = self._session.run([tensor.name for tensor in engine.outputs], feeds)
         return [
-            torch.from_numpy(result).to(tensors[0].device, dtype)
-            for result, (_, dtype) in zip(results, shapes.outputs, strict=True)
+            torch.from_numpy(result).to(tensors[0].device, dtype).reshape(shape)
+            for result, (shape, dtype) in zip(results, shapes.outputs, strict=True)
         ]
+
+    def compiling_at_once(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def close(self) -> None:
         del self._session

@@ -68,6 +68,9 @@ class Device:
         A view that is strided or misaligned is copied. Keep ``copies`` until the work has been enqueued.
         """
         addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if 0 in addresses:  # An empty tensor has no address, and TensorRT needs one.
+            copies.append(self.empty((1,), torch.uint8))
+            addresses = [address or copies[-1].data_ptr() for address in addresses]
         if functools.reduce(operator.or_, addresses) % ALIGNMENT or not all(map(torch.Tensor.is_contiguous, tensors)):
             for index, tensor in enumerate(tensors):
                 if addresses[index] % ALIGNMENT or not tensor.is_contiguous():

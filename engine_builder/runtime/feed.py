@@ -30,7 +30,7 @@ class WeightFeed:
     def __init__(self, plan: Plan, runner: WeightHolder) -> None:
         self._runner = runner
         self._precision = plan.precision
-        self._quantization = plan.quantization
+        self._formats = plan.layer_formats()
         inputs = plan.weight_inputs or baked_weight_inputs(plan.network, plan.quantization)
         position = {name: index for index, name in enumerate(plan.network.weights())}
         self._inputs = sorted(inputs, key=lambda weight_input: position[weight_input.sources[0]])
@@ -47,7 +47,7 @@ class WeightFeed:
         Fine-tunes often share a VAE or a text encoder, and the next ``load`` then writes nothing.
         """
         loaded = self._loaded_weights()
-        if loaded.keys() != weights.keys() or self._quantization:
+        if loaded.keys() != weights.keys() or self._formats:
             return
         loaded = {name: loaded[name] for name in weights}
         old_sources = {weight.source for weight in loaded.values()}
@@ -93,7 +93,7 @@ class WeightFeed:
 
         @functools.lru_cache(maxsize=1)
         def quantize(name: str) -> tuple[torch.Tensor, ...]:
-            return quantize_rows(name, weights[name], str(self._quantization), self._runner.gpu)
+            return quantize_rows(name, weights[name], self._formats[name], self._runner.gpu)
 
         for index, target in enumerate(self._inputs):
             sources = [weights[name] for name in target.sources]

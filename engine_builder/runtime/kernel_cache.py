@@ -7,6 +7,9 @@ from engine_builder.cache.store import Key, Store
 from engine_builder.plans.plan import Engine
 from engine_builder.target.machine import Gpu
 
+MAX_KERNEL_BYTES = 100_000_000
+"""NVIDIA warns that a larger cache is slow to load and to store. The file then stays as it is."""
+
 
 def kernel_file(store: Store, gpu: Gpu, engine: Engine) -> HintFile:
     """Return the file of an engine's kernels. It depends on the graph, so fine-tunes of one architecture share it."""
@@ -45,7 +48,7 @@ class KernelCache:
         if self._file is None:
             return
         serialized = self._runtime_cache.serialize()
-        if serialized is None or memoryview(serialized).nbytes <= self._saved_bytes:
+        if serialized is None or not self._saved_bytes < memoryview(serialized).nbytes <= MAX_KERNEL_BYTES:
             return
         kernels = bytes(serialized)
         self._file.merge(lambda stored: max(kernels, stored, key=len))

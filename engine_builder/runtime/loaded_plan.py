@@ -57,6 +57,15 @@ class LoadedPlan:
             self.check(selected, "select a profile")
         return context
 
+    def new_eager_context(self) -> Any:
+        """Return a TensorRT-RTX context that waits for each new shape's fast kernels, and shares them with the rest."""
+        strategies = self.trt.DynamicShapesKernelSpecializationStrategy
+        self._config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        try:
+            return self.new_context(0)
+        finally:
+            self._config.dynamic_shapes_kernel_specialization_strategy = strategies.LAZY
+
     def save_kernels_if_due(self, run_count: int) -> None:
         if self._kernel_cache:
             self._kernel_cache.save_if_due(run_count)

@@ -43,7 +43,7 @@ class SpecBody(BaseModel):
     exact: bool = False
     precision: str | None = None
     swappable: bool = False
-    split_weights: bool = False
+    split_weights: bool | None = None
     parts: list[str] | str = []
     revision: str | None = None
     vae: str | None = None

@@ -187,7 +187,7 @@ class Catalogue:
         first_profile = plan.profiles[0]
         options: dict[str, Any] = {
             "swappable": plan.swappable,
-            "split_weights": split_weights,
+            "split_weights": split_weights if plan.swappable else None,
             "precision": plan.quantization or plan.precision,
             "backend": plan.target.backend,
             "ranges": [_size_range(profile) for profile in plan.profiles],

@@ -16,6 +16,7 @@ from engine_builder.networks.shapes import shape_at
 from engine_builder.plans.plan import Plan
 from engine_builder.plans.weight_inputs import WeightInput
 from engine_builder.stages.attention import (
+    USUAL_MATH,
     allow_unfused_attention,
     attention_math,
     expects_fused_attention,
@@ -41,6 +42,7 @@ class Compilation(msgspec.Struct, frozen=True):
     baked: Mapping[str, NDArray[Any]]
     """The value of each weight that is to be baked in, by the name of its input."""
     optimization_level: int
+    workspace_bytes: int
     counting: bool = False
     """Whether it is built only to be inspected."""
 
@@ -69,7 +71,9 @@ def compile_plan(compilation: Compilation, out: Path, report: Reporter, timings:
         return _compile(compilation, as_initializers(rewrite(model), compilation.baked), out, report, timings, compiled)
 
     math = attention_math(compilation.plan)
-    if math.score_scale != 1:  # The operator has no way to scale its scores.
+    if not any(node.op_type == "Attention" for node in onnx.load(compilation.graph).graph.node):
+        return attempt(lambda model: model)
+    if math != USUAL_MATH:  # The operator has no way to scale its scores, or to ask for sums in fp32.
         return attempt(lambda model: allow_unfused_attention(spell_out_attention(model, math)))
     if expects_fused_attention(compilation.plan.precision, compilation.plan.network.head_sizes()):
         if compilation.plan.target.backend == "rtx":  # Only this builder's list of kernels is known to be readable.
@@ -118,6 +122,7 @@ def _compile(
         compiled.linear_flops = compiled.flops and linear_flops_in(network)
     declare_formats(trt, network, compilation.plan.weight_inputs, compilation.plan.precision)
     config = make_builder_config(trt, builder, compilation.plan, compilation.optimization_level, compilation.counting)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, compilation.workspace_bytes)
     # TensorRT does not keep the monitor alive, so a name must hold it until the build is over.
     config.progress_monitor = monitor = make_monitor(
         trt, lambda phase, done: report("progress", compilation.plan.part, "compile", phase, done)

@@ -13,7 +13,7 @@ from engine_builder.networks.sketch import Constant, Sketch, SketchedNetwork, Va
 
 _OPSET = 23
 _IR_VERSION = 11
-_ONNX_TYPES = {
+ONNX_TYPES = {
     "fp16": TensorProto.FLOAT16,
     "bf16": TensorProto.BFLOAT16,
     "fp32": TensorProto.FLOAT,
@@ -47,7 +47,7 @@ def sketch_to_onnx(
 
     nodes = []
     for step, name in sketch.steps.items():
-        attrs: dict[str, Any] = {key: _ONNX_TYPES[value] if key == "to" else value for key, value in step.attrs}
+        attrs: dict[str, Any] = {key: ONNX_TYPES[value] if key == "to" else value for key, value in step.attrs}
         input_names = [onnx_name(operand) for operand in step.inputs]
         nodes.append(helper.make_node(step.op_type, input_names, [onnx_name(name)], name, **attrs))
     graph = helper.make_graph(
@@ -61,7 +61,7 @@ def sketch_to_onnx(
 
 
 def _value_info(tensor: Tensor) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(tensor.name, _ONNX_TYPES[tensor.dtype], tensor.dims)
+    return helper.make_tensor_value_info(tensor.name, ONNX_TYPES[tensor.dtype], tensor.dims)
 
 
 def _initializer(constant: Constant, name: str) -> TensorProto:

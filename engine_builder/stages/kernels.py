@@ -1,14 +1,17 @@
-"""Read what a GPU would run from the list of kernels that TensorRT's builder logs. It gives counts, not times."""
+"""Read what a GPU would run from the list of kernels that TensorRT's builder logs. It has no times."""
 
+import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
 
 from engine_builder.core.errors import BuildError
+from engine_builder.networks.layer_format import FP16_SUMS
+from engine_builder.target.roofline import Work
 
 KERNEL_LIST_HEADING = "Layers:"
 _KERNEL = re.compile(r"^Name: (.*?), LayerType: (\w+), (.*)$", re.MULTILINE)
@@ -18,6 +21,10 @@ _COPY = re.compile(r"__myl_(Move|Resh|Tran|Slic)+_")
 _NO_WORK = ("NoOp", "signal", "wait", "shape_call")
 _BYTES = {"Half": 2, "BFloat16": 2, "Float": 4, "Int32": 4, "Int64": 8, "Int8": 1, "UInt8": 1, "Bool": 1, "FP8": 1}
 _FP4 = "FP4E2M1"
+_FACTOR_TYPES = {"Half": "fp16", "BFloat16": "bf16", "Float": "fp32", "Int8": "int8", "FP8": "fp8", _FP4: "nvfp4"}
+_LARGE_TENSOR = 4_000_000
+"""A tensor with fewer elements is a table of positions, or holds a norm's statistics."""
+_ROTATION = re.compile(r"rotation(_\d+)?_constant")
 _KINDS = {
     "attention": r"(?i)kgen _\w*mha",
     "convolution": r"correlation |CaskConvolution |kgen __myl_Corr",
@@ -35,8 +42,24 @@ class Kernel(msgspec.Struct, frozen=True):
     writes: tuple[str, ...]
     bytes: int | None
     """The size of its inputs, constants and outputs. It is None where a size is dynamic."""
-    flops_in_8_bits: int = 0
-    """The FLOPs of a matrix product of fixed size whose two factors are both FP8, INT8 or FP4."""
+    fp32_bytes: int = 0
+    """The size of the large fp32 tensors that it writes."""
+    flops: int = 0
+    """The FLOPs of its product, convolution or attention, if its sizes are fixed."""
+    factor_type: str = ""
+    """What it multiplies in, by trt-build's name for that type."""
+
+    @property
+    def flops_in_8_bits(self) -> int:
+        return self.flops if self.factor_type in ("fp8", "int8", "nvfp4") else 0
+
+    def work(self, fp16_sums: Collection[str]) -> Work:
+        """Return its work. The list does not say how an fp16 kernel sums, so ``fp16_sums`` has the kinds that may."""
+        assert self.bytes is not None
+        arithmetic = FP16_SUMS if self.factor_type == "fp16" and self.kind in fp16_sums else self.factor_type
+        is_product = self.kind in ("matmul", "convolution") and not any(map(_ROTATION.match, self.reads))
+        kind: Any = "products" if is_product else "attention" if self.kind == "attention" else "glue"
+        return Work(kind, self.bytes, self.flops, arithmetic)
 
 
 def read_kernels(log: str) -> list[Kernel]:
@@ -53,8 +76,14 @@ def _kernel(name: str, layer_type: str, tensors: str) -> Kernel:
     reads = tuple(tensor_name for tensor_name, _, _ in _TENSOR.findall(inputs))
     writes = tuple(tensor_name for tensor_name, _, _ in _TENSOR.findall(outputs))
     kind = _kind(name, layer_type, reads)
-    flops_in_8_bits = _flops_in_8_bits(inputs) if kind == "matmul" else 0
-    return Kernel(name, kind, reads, writes, _total_bytes(inputs, outputs), flops_in_8_bits)
+    size = _total_bytes(inputs, outputs)
+    if size is None:
+        return Kernel(name, kind, reads, writes, size)
+    fp32_counts = [math.prod(shape) for shape, dtype in _shapes(outputs) if dtype == "Float"]
+    fp32_bytes = sum(_BYTES["Float"] * count for count in fp32_counts if count > _LARGE_TENSOR)
+    multiplies = kind in ("matmul", "convolution", "attention")
+    flops, factor_type = _arithmetic(kind, _shapes(inputs), _shapes(outputs)) if multiplies else (0, "")
+    return Kernel(name, kind, reads, writes, size, fp32_bytes, flops, factor_type)
 
 
 def _kind(name: str, layer_type: str, reads: tuple[str, ...]) -> str:
@@ -77,18 +106,38 @@ def _total_bytes(inputs: str, outputs: str) -> int | None:
     return total
 
 
-def _flops_in_8_bits(inputs: str) -> int:
-    """Count the FLOPs of a kernel that multiplies quantized activations by one or more quantized weights."""
-    factor_types = (_FP4,) if _FP4 in inputs else ("FP8", "Int8")  # An FP4 product reads its scales in FP8.
-    shapes = [
-        [int(length) for length in dims.split(",")]
-        for _, dims, dtype in _TENSOR.findall(inputs)
-        if dtype in factor_types and "," in dims
+def _shapes(tensors: str) -> list[tuple[list[int], str]]:
+    listed = dict.fromkeys(_TENSOR.findall(tensors))
+    return [([int(length) for length in dims.split(",") if length], dtype) for _, dims, dtype in listed]
+
+
+def _arithmetic(
+    kind: str, inputs: list[tuple[list[int], str]], outputs: list[tuple[list[int], str]]
+) -> tuple[int, str]:
+    """Return a kernel's FLOPs, and the type of its factors. Its other inputs belong to steps that are fused with it."""
+    result = outputs[0][0]
+    if kind == "attention":
+        (query, dtype), (keys, _) = inputs[:2]
+        return 4 * math.prod(query) * keys[-1], _FACTOR_TYPES.get(dtype, "")
+    if kind == "convolution":
+        images = [(shape, dtype) for shape, dtype in inputs if len(shape) >= 3]
+        kernels = [(shape, dtype) for shape, dtype in images if shape[0] == result[1]] or images
+        kernel, dtype = min(kernels, key=lambda each: each[0][-1])
+        return 2 * math.prod(result) * math.prod(kernel[1:]), _FACTOR_TYPES.get(dtype, "")
+    matrices = [(shape, dtype) for shape, dtype in inputs if len(shape) >= 2]
+    if any(dtype == _FP4 for _, dtype in matrices):  # An FP4 product also reads its scales, in FP8.
+        matrices = [(shape, dtype) for shape, dtype in matrices if dtype == _FP4]
+    pairs = [(left, right) for left, right in itertools.permutations(matrices, 2) if left[0][-1] == right[0][-2]]
+    gives_result = [pair for pair in pairs if math.prod(result) % (pair[0][0][-2] * pair[1][0][-1]) == 0]
+    if not pairs:
+        return 0, ""
+    left, right = max(gives_result or pairs, key=lambda pair: pair[0][0][-1])
+    # Several layers that read one tensor may be one kernel, and a gate halves what it writes.
+    weights = [
+        shape for shape, dtype in matrices if (shape[-2], dtype) == (left[0][-1], right[1]) and shape is not left[0]
     ]
-    if len(shapes) < 2 or -1 in shapes[0]:
-        return 0
-    activations, *weights = shapes
-    return 2 * math.prod(activations[:-1]) * sum(math.prod(weight) for weight in weights)
+    flops = 2 * math.prod(left[0]) * sum(shape[-1] for shape in weights)
+    return flops, _FACTOR_TYPES.get(max(left[1], right[1], key=lambda dtype: _BYTES.get(dtype, 0)), "")
 
 
 def count_by_kind(kernels: list[Kernel]) -> dict[str, int]:

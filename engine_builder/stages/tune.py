@@ -12,8 +12,10 @@ import onnx_graphsurgeon as gs
 from msgspec.structs import replace
 
 from engine_builder.networks.network import Network
-from engine_builder.plans.weight_inputs import WeightInput, baked_weight_inputs
+from engine_builder.plans.weight_inputs import WeightInput
+from engine_builder.stages.export_sketch import ONNX_TYPES
 from engine_builder.stages.graph_edits import add, lengths_of, only_consumer, producer, replace_uses, weight_shape
+from engine_builder.stages.narrow_glue import narrow_glue
 from engine_builder.stages.quantize import quantize
 from engine_builder.stages.token_rows import TO_IMAGE, TO_TOKENS, tokens_as_rows
 
@@ -27,15 +29,17 @@ def tune(
     any_channels: bool = False,
     split: bool = False,
     quantization: str | None = None,
+    narrows_to: str | None = None,
 ) -> tuple[WeightInput, ...]:
     """Rewrite the file in place. Return a swappable graph's weight inputs, laid out as the kernels read them.
 
     With ``any_channels``, a convolution's weight is taken channels last even if its channels are no multiple of 8.
-    With ``split``, each gated layer's weight is taken as two inputs.
+    With ``split``, each gated layer's weight is taken as two inputs. ``narrows_to`` is the 16-bit type of a sketch
+    whose glue is to be computed in that type.
     """
     model = onnx.load(path)
     graph = gs.import_onnx(model)
-    weights = {weight.name: weight for weight in baked_weight_inputs(network, quantization=None)}
+    weights = {name: WeightInput(name, (name,), shape) for name, shape in network.weights().items()}
     if not network.SKETCHED:  # A sketch is written in this form to begin with.
         if swappable:
             weights |= join_siblings(graph)
@@ -43,6 +47,8 @@ def tune(
         tokens_as_rows(graph, copy_prompt_per_width=not swappable)
         if swappable and split:
             weights |= split_gates(graph)
+    if narrows_to:
+        narrow_glue(graph, ONNX_TYPES[narrows_to])
     if swappable:
         declare_views(graph)
     if formats := network.layer_formats(quantization):

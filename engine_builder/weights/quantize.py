@@ -4,9 +4,11 @@ import torch
 from msgspec.structs import replace
 
 from engine_builder.networks.dtypes import DTYPE_NAMES, QUANT_MAX
+from engine_builder.networks.layer_format import LayerFormat
 from engine_builder.weights.arrays import WeightReader
 from engine_builder.weights.in_memory import caller_tensor
 from engine_builder.weights.merge import as_tensor
+from engine_builder.weights.rotation import hadamard
 from engine_builder.weights.weight import Weight
 
 _BLOCK_ELEMENTS = 2_000_000
@@ -14,7 +16,7 @@ _BLOCK_ELEMENTS = 2_000_000
 
 
 def quantize_rows(
-    name: str, weight: Weight, quantization: str, device: torch.device | None = None
+    name: str, weight: Weight, layer_format: LayerFormat, device: torch.device | None = None
 ) -> tuple[torch.Tensor, ...]:
     """Return the weight's 8-bit values, and a scale for each row.
 
@@ -26,19 +28,20 @@ def quantize_rows(
         # The file's own factors go into the scales, and not into the values.
         stored_scale = _read_tensor(name, weight.scale).to(device).float().reshape(-1, 1)
         weight = replace(weight, scale=None)
-    values, scales = quantize_matrix(_read_tensor(name, weight).to(device), quantization)
+    values, scales = quantize_matrix(_read_tensor(name, weight).to(device), layer_format)
     return values, (scales * stored_scale).flatten()
 
 
-def quantize_matrix(matrix: torch.Tensor, quantization: str) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize_matrix(matrix: torch.Tensor, layer_format: LayerFormat) -> tuple[torch.Tensor, torch.Tensor]:
     """Return a matrix's 8-bit values, and its scales as a column."""
+    quantization = str(layer_format.quantization)
     dtype = getattr(torch, DTYPE_NAMES[quantization])
     values = torch.empty_like(matrix, dtype=dtype, memory_format=torch.contiguous_format)
     limit = QUANT_MAX[quantization]
     scales = []
     rows_per_block = max(1, _BLOCK_ELEMENTS // matrix.shape[1])
     for block, out in zip(matrix.split(rows_per_block), values.split(rows_per_block), strict=True):
-        block_fp32 = block.float()
+        block_fp32 = rotate(block.float(), layer_format.rotation_size)
         scale = block_fp32.abs().amax(1, keepdim=True).clamp_min(1e-20) / limit
         if quantization == "fp8":
             scale = scale.log2().ceil().exp2()
@@ -47,6 +50,13 @@ def quantize_matrix(matrix: torch.Tensor, quantization: str) -> tuple[torch.Tens
             out.copy_((block_fp32 / scale).round())
         scales.append(scale)
     return values, torch.cat(scales)
+
+
+def rotate(matrix: torch.Tensor, size: int) -> torch.Tensor:
+    """Rotate each group of this many columns of an fp32 matrix. Rotating twice gives the matrix back."""
+    if not size:
+        return matrix
+    return (matrix.reshape(-1, size) @ torch.from_numpy(hadamard(size)).to(matrix.device)).view(matrix.shape)
 
 
 def _read_tensor(name: str, weight: Weight) -> torch.Tensor:

@@ -78,11 +78,11 @@ def picture(seed, width, height):
 @functools.cache
 def count_plans():
     """ComfyUI may load this file before the nodes, so this waits for the first run."""
-    from engine_builder.blocks import first_call
+    from engine_builder.blocks import trial
+    from engine_builder.blocks.schedule import Schedule
     from engine_builder.comfyui.blocks.block import ComfyBlock
     from engine_builder.comfyui.whole.autoencoder import PlanAutoencoder
     from engine_builder.comfyui.whole.unet import UNetRun
-    from engine_builder.runtime.block_runners import OnnxBlockRunner
     from engine_builder.runtime.onnx_runner import OnnxRunner
 
     @contextlib.contextmanager
@@ -108,9 +108,9 @@ def count_plans():
         return lambda values: calls.update([runner._engine.part]) or call(values)
 
     OnnxRunner.prepare = counting
-    count(OnnxBlockRunner, "run", lambda _: "block")
+    count(Schedule, "run", lambda _: "block")
     count(ComfyBlock, "forward", lambda _: "torch block")
-    first_call._run_block_on_copies = as_a_check()(first_call._run_block_on_copies)
+    trial._run_block_on_copies = as_a_check()(trial._run_block_on_copies)
     for owner in (UNetRun, PlanAutoencoder):
         owner._in_torch = with_check(owner._in_torch)
 

@@ -37,7 +37,7 @@ def python(tmp_path):
     for folder in (wheels, tmp_path / "tools", tmp_path / "my ComfyUI/custom_nodes"):
         folder.mkdir(parents=True)
     shutil.copytree(Path(pip.__file__).parent, tmp_path / "tools/pip")
-    for name in ("torch", "torchsde", "onnxruntime", "onnxruntime-gpu", "numpy"):
+    for name in ("torch", "torchsde", "numpy"):
         write_wheel(wheels, name, "1.0")
     write_wheel(wheels, "numpy", "2.0")
     write_wheel(wheels, "onnx", "1.0", "numpy>=1")
@@ -62,12 +62,12 @@ def test_it_adds_what_is_missing_and_changes_nothing_that_is_there(python, tmp_p
 
     assert "has no custom_nodes" in install(folder="wheels").stderr
     assert "the Python that runs ComfyUI" in install("onnx").stderr
-    python("-m", "pip", "install", "torch", "torchsde", "numpy==1.0", "onnxruntime-gpu")
+    python("-m", "pip", "install", "torch", "torchsde", "numpy==1.0")
     assert "pip could not add" in install("onnx>=2").stderr and not installed.exists()
     for _ in range(2):
-        assert install("onnx", "numpy", "onnxruntime>=1").returncode == 0
-    made = python("-c", "import numpy, onnx, onnxruntime; print(numpy.MADE_BY, onnx.MADE_BY, onnxruntime.MADE_BY)")
-    assert made.stdout.split() == ["numpy", "1.0", "onnx", "1.0", "onnxruntime-gpu", "1.0"]
+        assert install("onnx", "numpy").returncode == 0
+    made = python("-c", "import numpy, onnx; print(numpy.MADE_BY, onnx.MADE_BY)")
+    assert made.stdout.split() == ["numpy", "1.0", "onnx", "1.0"]
     assert list(installed.parent.iterdir()) == [installed] and any(installed.glob("example_workflows/*.json"))
     (installed / "__init__.py").write_text("someone else's")
     assert "not made by this installer" in install("onnx").stderr
@@ -90,8 +90,9 @@ def test_the_requirements_are_what_the_nodes_import_and_comfyui_lacks(comfyui_so
         for module in graph.find_upstream_modules("engine_builder.comfyui.nodes")
         if module in providers and module != "engine_builder"
     }
-    # Other requirements bring the first three. The last two serve remotes, which the nodes have no setting for.
-    excused = {"sympy", "huggingface_hub", "onnx_ir", "cryptography", "obstore"}
+    # Other requirements bring the first three. The next two serve remotes, which the nodes have no setting for. The
+    # last runs plans on a CPU, and would overwrite the GPU build that other nodes install.
+    excused = {"sympy", "huggingface_hub", "onnx_ir", "cryptography", "obstore", "onnxruntime"}
     available = names_in(ours) | names_in(lines_of(comfyui_source / "requirements.txt"))
     assert {module for module, names in imported.items() if not names & available} <= excused
     # torch's exporter imports onnxscript, and the builder is imported by its name.

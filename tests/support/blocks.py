@@ -45,4 +45,4 @@ def calls_on_plans(handle):
 
 
 def plan_count(handle):
-    return len({row.key for row in handle.report().blocks if row.key})
+    return len({row.keys for row in handle.report().blocks if row.keys})

@@ -1,7 +1,9 @@
 """The translations of torch's operators, by name.
 
 Each is a function of a ``Writer``, the ``Result`` that torch gives, and the operator's own arguments in order. It
-raises ``NotImplementedError`` for a use that it does not cover. torch spells out many others in terms of these.
+returns a value, or an ``Operand`` that still has to be reshaped. It
+raises ``NotImplementedError`` for a use that it does not cover, which torch then runs between two plans. torch spells
+out many other operators in terms of these.
 """
 
 from collections.abc import Callable
@@ -20,6 +22,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **rearranging.OPERATORS,
 }
 COMPLEX_OPERATORS = complex_numbers.OPERATORS
+PRODUCTS = frozenset(layers.PRODUCTS)
+RESHAPING = rearranging.RESHAPING
+VIEWS = frozenset({*rearranging.VIEWS, "getitem", "view_as_complex", "view_as_real", "dropout"})
+"""A plan does these as part of whichever kernel reads their result."""
+ELEMENTWISE = frozenset({*arithmetic.ELEMENTWISE, *rearranging.UNCHANGING, "dropout"})
 _BOOKKEEPING = ("sym_", "_assert", "_local_scalar_dense", "item")
 
 

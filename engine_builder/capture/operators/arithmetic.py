@@ -1,4 +1,7 @@
-"""Operators that work element by element, and reductions. As in torch, floats are computed in fp32 and then rounded."""
+"""Operators that work element by element, and reductions.
+
+As in torch, floats are computed in fp32 and then rounded. ``stages/narrow_glue.py`` takes most such casts out again.
+"""
 
 import functools
 import math
@@ -30,6 +33,8 @@ _UNARY = {
 }
 _COMPARISONS = {"eq": "Equal", "gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual"}
 _LOGICAL = {"and": "And", "or": "Or", "xor": "Xor"}
+ELEMENTWISE = (*_UNARY, "add", "sub", "mul", "div", "silu", "gelu", "pow", "clamp")
+"""The operators that commonly lie between two linear layers, and work in the same way on tensors of any shape."""
 _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "amax": "ReduceMax", "amin": "ReduceMin"}
 
 

@@ -29,7 +29,7 @@ def _arange(writer: Writer, result: Result, *arguments: Any) -> Value:
     return steps.op("Add", writer.value(start, dtype))
 
 
-def is_in_triangle(writer: Writer, rows: Any, columns: Any, diagonal: Any = 0, upper: bool = False) -> Value:
+def _is_in_triangle(writer: Writer, rows: Any, columns: Any, diagonal: Any, upper: bool) -> Value:
     """Return a mask of the elements on and below a diagonal of a matrix, or on and above it."""
     row_indices = writer.arange(rows).op("Unsqueeze", (1,)).op("Add", writer.value(diagonal, "int64"))
     op_type = "GreaterOrEqual" if upper else "LessOrEqual"
@@ -38,7 +38,7 @@ def is_in_triangle(writer: Writer, rows: Any, columns: Any, diagonal: Any = 0, u
 
 def _triangle(upper: bool) -> Callable[..., Value]:
     def translate(writer: Writer, result: Result, operand: Operand, diagonal: Any) -> Value:
-        mask = is_in_triangle(writer, operand.shape[-2], operand.shape[-1], diagonal, upper)
+        mask = _is_in_triangle(writer, operand.shape[-2], operand.shape[-1], diagonal, upper)
         return where(writer, result, Operand(mask, operand.shape[-2:]), operand, 0)
 
     return translate

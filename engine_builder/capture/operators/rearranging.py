@@ -19,8 +19,8 @@ def _unchanged(writer: Writer, result: Result, operand: Operand, *_: Any) -> Val
     return operand.value
 
 
-def _reshape(writer: Writer, result: Result, operand: Operand, *_: Any) -> Value:
-    return operand.value if operand.shape == result.shape else writer.reshape(operand.value, result.shape)
+def _reshape(writer: Writer, result: Result, operand: Operand, *_: Any) -> Operand:
+    return operand.unshaped or operand
 
 
 def _expand(writer: Writer, result: Result, operand: Operand, *_: Any) -> Value:
@@ -35,6 +35,23 @@ def _transpose(writer: Writer, result: Result, operand: Operand, first: int = 0,
     order = list(range(operand.rank))
     order[first], order[second] = order[second], order[first]
     return operand.value.transpose(*order)
+
+
+def _move_axes(writer: Writer, result: Result, operand: Operand, sources: Any, destinations: Any) -> Value:
+    pairs = [(sources, destinations)] if isinstance(sources, int) else zip(sources, destinations, strict=True)
+    moved = {destination % operand.rank: source % operand.rank for source, destination in pairs}
+    others = (axis for axis in range(operand.rank) if axis not in moved.values())
+    return operand.value.transpose(*(moved[axis] if axis in moved else next(others) for axis in range(operand.rank)))
+
+
+def _diagonal(writer: Writer, result: Result, operand: Operand, offset: int, first: int, second: int) -> Value:
+    """In a flattened matrix, a diagonal is every element that lies one row and one column after the last."""
+    matrices = _move_axes(writer, result, operand, (first, second), (-2, -1))
+    rows, columns = operand.shape[first], fixed(operand.shape[second])
+    flat = writer.reshape(matrices, (*result.shape[:-1], rows * columns))
+    start = offset if offset >= 0 else -offset * columns
+    stop = start + (result.shape[-1] - 1) * (columns + 1) + 1
+    return writer.slice(flat, len(result.shape) - 1, start, stop, columns + 1)
 
 
 def _from_start(index: Any, length: Length) -> Length:
@@ -172,24 +189,29 @@ def _pad(writer: Writer, result: Result, operand: Operand, amounts: Sequence[Any
     return operand.value.to(dtype).op("Pad", pads, writer.value(filler or 0, dtype), mode=_PAD_MODES[mode])
 
 
-_UNCHANGING = ("clone", "contiguous", "alias", "detach", "lift_fresh_copy", "_to_copy", "to", "type_as")
-_RESHAPING = ("view", "_unsafe_view", "reshape", "view_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+UNCHANGING = ("clone", "contiguous", "alias", "detach", "lift_fresh_copy", "_to_copy", "to", "type_as")
+RESHAPING = ("view", "_unsafe_view", "reshape", "view_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 
-OPERATORS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_UNCHANGING, _unchanged),
-    **dict.fromkeys(_RESHAPING, _reshape),
+VIEWS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(UNCHANGING, _unchanged),
+    **dict.fromkeys(RESHAPING, _reshape),
     "expand": _expand,
     "expand_as": _expand,
     "permute": _permute,
     "transpose": _transpose,
     "swapaxes": _transpose,
     "t": _transpose,
+    "movedim": _move_axes,
+    "diagonal": _diagonal,
     "slice": _slice,
     "select": _select,
     "unbind": _unbind,
     "chunk": _chunk,
     "split": _split,
     "split_with_sizes": _split,
+}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **VIEWS,
     "cat": _concatenate,
     "concat": _concatenate,
     "stack": _stack,

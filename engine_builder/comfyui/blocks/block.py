@@ -1,5 +1,7 @@
 """One block of a ComfyUI model, as ``blocks`` needs to see it."""
 
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -8,22 +10,23 @@ from comfy.quant_ops import QuantizedTensor
 from engine_builder.blocks.hooks import weight_hooks_of
 from engine_builder.blocks.host_block import PLAIN_TENSORS, HostBlock, WeightAccess, leaf_form
 from engine_builder.capture.arguments import Flattened
+from engine_builder.capture.attention import function_name
 from engine_builder.capture.capture import BlockCall, Capture
 from engine_builder.capture.module_state import ModuleState, Slot, weight_name
-from engine_builder.capture.tracing import TensorForm
+from engine_builder.capture.tracing import TensorForm, Tracing
+from engine_builder.comfyui.blocks.attention import ARGUMENT, OVERRIDE, attention_functions
 from engine_builder.comfyui.blocks.formats import dense_type, is_loaded_dynamically, stored_format
 from engine_builder.comfyui.blocks.kitchen import EagerKitchen
-from engine_builder.comfyui.blocks.options import OptionFilter, TracedOptions
+from engine_builder.comfyui.blocks.options import OPTIONS, OptionFilter, TracedOptions
+from engine_builder.comfyui.blocks.prefetch import drop_prefetched, outside_the_memory_compiler
 from engine_builder.comfyui.blocks.weights import (
     BorrowedWeights,
     Need,
-    drop_prefetched,
     is_cast_by_comfyui,
 )
-from engine_builder.comfyui.settings import patch_owner
 from engine_builder.core.errors import CaptureError
 
-_OPTIONS = "transformer_options"
+_TRACING = Tracing(attention_functions, EagerKitchen)
 _LOADING_ATTRIBUTES = frozenset(
     {
         *("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function"),
@@ -41,6 +44,8 @@ class Hardware(NamedTuple):
     device: torch.device
     compute_type: torch.dtype
     quantizations: frozenset[str]
+    allows_int8: bool = False
+    """Whether the node asks for INT8 products, whatever the file."""
 
 
 class ComfyBlock(HostBlock):
@@ -50,28 +55,38 @@ class ComfyBlock(HostBlock):
         super().__init__(module)
         self._hardware = hardware
         self._options = options
-        self._options_position = self.parameter_names.index(_OPTIONS) if _OPTIONS in self.parameter_names else None
+        self._positions = {name: position for position, name in enumerate(self.parameter_names)}
         self._layer_attributes: list[dict[str, Any]] = []
         self._dynamic_layers: list[torch.nn.Module] = []
 
-    def _replace_options(self, args: tuple[Any, ...], kwargs: dict[str, Any], replace: Any) -> tuple[Any, Any]:
-        """Return the arguments with ``replace(options)`` in place of the options, whether by name or by position."""
-        position = self._options_position
-        if kwargs.get(_OPTIONS) is not None:
-            return args, {**kwargs, _OPTIONS: replace(kwargs[_OPTIONS])}
-        if position is None:
+    def _replace(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], replace: Callable[[Any], Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the arguments with ``replace(value)`` in place of one, whether it is given by name or by position."""
+        position = self._positions.get(name)
+        if position is not None and position < len(args):
+            return (*args[:position], replace(args[position]), *args[position + 1 :]), kwargs
+        if position is None and kwargs.get(name) is None:
             return args, kwargs
-        if position < len(args):
-            return (*args[:position], replace(args[position] or {}), *args[position + 1 :]), kwargs
-        return args, {**kwargs, _OPTIONS: replace({})}
+        return args, {**kwargs, name: replace(kwargs.get(name))}
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flattened:
-        return super().flatten(*self._replace_options(args, kwargs, self._options.reduce))
+        options = self._options
+        if ARGUMENT in self._positions:
+            args, kwargs = self._replace(ARGUMENT, args, kwargs, lambda given: given and options.lend_attention(given))
+        return super().flatten(*self._replace(OPTIONS, args, kwargs, lambda given: options.reduce(given or {})))
+
+    def attention_settings(self) -> Hashable:
+        override = self._options.real_options.get(OVERRIDE)
+        return override and function_name(override)
+
+    def setting_up(self) -> AbstractContextManager[Any]:
+        return outside_the_memory_compiler()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the block as ComfyUI would, with its own kernels and all of the call's options."""
         if any(isinstance(value, TracedOptions) for value in (*args, *kwargs.values())):
-            args, kwargs = self._replace_options(args, kwargs, lambda _: self._options.real_options)
+            args, kwargs = self._replace(OPTIONS, args, kwargs, lambda _: self._options.real_options)
         try:
             return self.own_forward(*args, **kwargs)
         finally:
@@ -108,13 +123,13 @@ class ComfyBlock(HostBlock):
             parameter_names=self.parameter_names,
             structure=call.structure,
             leaves=[leaf_form(leaf) for leaf in call.leaves],
-            tracing_mode=EagerKitchen,
+            tracing=_TRACING,
+            allows_int8=self._hardware.allows_int8,
         )
 
     def weight_access(self, capture: Capture) -> WeightAccess:
-        names = capture.network.weights()
-        needs = [need for need in self._needs() if weight_name(need.slot) in names]
-        device, compute_type, _ = self._hardware
+        needs = [need for need in self._needs() if weight_name(need.slot) in capture.weights_read]
+        device, compute_type, *_ = self._hardware
         return BorrowedWeights(self.module, needs, len(self.state.weights), device, compute_type)
 
     def _needs(self) -> list[Need]:
@@ -135,5 +150,5 @@ def _check_layer(path: str, layer: torch.nn.Module) -> None:
     """Raise ``CaptureError`` if another node has changed what a layer computes."""
     forward = vars(layer).get("forward")
     if forward is not None and getattr(forward, "__func__", None) is not type(layer).forward:
-        raise CaptureError(f"{patch_owner(forward)} has replaced its layer {path}")
+        raise CaptureError(f"{function_name(forward)} has replaced its layer {path}")
     weight_hooks_of(path, layer)

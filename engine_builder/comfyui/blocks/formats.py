@@ -3,16 +3,19 @@
 import math
 from typing import Any
 
+import comfy.ops
 import torch
 from comfy import model_management
 from comfy.quant_ops import QuantizedTensor
 
-from engine_builder.networks.layer_format import NVFP4_TILE, LayerFormat
+from engine_builder.core.errors import CaptureError
+from engine_builder.networks.layer_format import KERNEL_ALIGNMENT, NVFP4_TILE, OWN_TYPE, LayerFormat
 from engine_builder.target.machine import WITH_NVFP4, WITHOUT_FP8, Target
 
 _QUANTIZATIONS = {"float8_e4m3fn": "fp8", "int8_tensorwise": "int8", "nvfp4": "nvfp4"}
-"""The formats of ComfyUI's files that bind as they are. ComfyUI expands any other for each call."""
-_KERNEL_ALIGNMENT = 16
+"""The formats of ComfyUI's files that bind as they are."""
+_EXPANDED_FORMATS = ("float8_e5m2", "mxfp8")
+"""ComfyUI expands these for each call. Any other may round or transform a layer's input in a way of its own."""
 
 
 def usable_quantizations(target: Target, device: torch.device) -> frozenset[str]:
@@ -50,15 +53,21 @@ def dense_type(module: Any, name: str, tensor: torch.Tensor, compute_type: torch
 def stored_format(layer: Any, usable: frozenset[str]) -> LayerFormat | None:
     """Return the format in which a plan takes this layer's weight as it is stored, or None if it takes it dense."""
     weight = layer.weight
-    if not hasattr(layer, "in_features") or weight.ndim != 2 or math.gcd(*weight.shape) % _KERNEL_ALIGNMENT:
+    name = getattr(layer, "quant_format", None)
+    if isinstance(weight, QuantizedTensor) and name not in (*_QUANTIZATIONS, *_EXPANDED_FORMATS):
+        raise CaptureError(f"its weights are in the format {name}, which TensorRT does not have")
+    if not hasattr(layer, "in_features") or weight.ndim != 2 or math.gcd(*weight.shape) % KERNEL_ALIGNMENT:
         return None
     if is_patched_at_each_call(layer):  # Asked for in 8 bits, the weight would come back without its LoRA.
         return None
     if not isinstance(weight, QuantizedTensor):
         dtype = loaded_type(layer, "weight", weight)
         is_plain_fp8 = dtype == torch.float8_e4m3fn and (weight.dtype == dtype or is_loaded_dynamically(layer))
-        return LayerFormat("fp8", has_one_scale=True) if is_plain_fp8 and "fp8" in usable else None
-    quantization = _QUANTIZATIONS.get(getattr(layer, "quant_format", ""))
+        # ComfyUI multiplies such a file in 16 bits, unless it has been asked for its fast FP8 layers.
+        converted_to = None if isinstance(layer, comfy.ops.fp8_ops.Linear) else OWN_TYPE
+        plain_fp8 = LayerFormat("fp8", has_one_scale=True, converted_to=converted_to)
+        return plain_fp8 if is_plain_fp8 and "fp8" in usable else None
+    quantization = _QUANTIZATIONS.get(str(name))
     wants_full_precision = layer._full_precision_mm or getattr(layer, "comfy_force_cast_weights", False)
     if quantization is None or quantization not in usable or wants_full_precision:
         return None

@@ -6,13 +6,14 @@ of them. Tracing shows which: reading an entry that has been left out starts the
 
 from typing import Any, ClassVar
 
-from comfy.ldm.modules.attention import attention_pytorch
-
-from engine_builder.comfyui.settings import patch_owner
+from engine_builder.capture.attention import HostValue, Intercepted, function_name
+from engine_builder.capture.tracing import Lent
+from engine_builder.comfyui.blocks.attention import ARGUMENT, attention_argument
+from engine_builder.comfyui.settings import KEY
 from engine_builder.core.errors import CaptureError
 
 _PATCHES = "patches"
-_ATTENTION_OVERRIDE = "optimized_attention_override"
+OPTIONS = "transformer_options"
 
 
 class OptionWasLeftOut(BaseException):
@@ -23,25 +24,42 @@ class OptionFilter:
     """The entries and patch points that one class of block has been seen to read."""
 
     def __init__(self) -> None:
-        self.real_options: dict[str, Any] = {}
-        """The options of the call that is under way."""
+        self.lent: dict[str, Any] = {OPTIONS: {}, ARGUMENT: None}
+        """The options of the call that is under way, and its attention if it is given one."""
+        self.reduced: dict[str, Any] = {}
+        attention = attention_argument(self.lent)
+        self.attention = Intercepted(attention, lambda *args, **kwargs: attention.read()(*args, **kwargs))
+        """A block is traced with this in place of the attention that it is given."""
         self._reads_value: dict[str, bool] = {}
         """For each entry, whether its value is read, or only whether it is there."""
         self._patch_points: set[str] = set()
         self._class = type("Options", (TracedOptions,), {"filter": self})
 
+    @property
+    def real_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = self.lent[OPTIONS]
+        return options
+
+    def forget_call(self) -> None:
+        self.lent |= {OPTIONS: {}, ARGUMENT: None}
+        self.reduced = {}
+
+    def lend_attention(self, function: Any) -> Intercepted:
+        self.lent[ARGUMENT] = function
+        return self.attention
+
     def reduce(self, options: dict[str, Any]) -> "TracedOptions":
         """Return the options that a plan depends on. Raise ``CaptureError`` if a patch acts inside the block."""
-        self.real_options = options
-        if _ATTENTION_OVERRIDE in options:
-            raise CaptureError(f"{patch_owner(options[_ATTENTION_OVERRIDE])} has replaced its attention")
+        self.lent[OPTIONS] = options
         for point, patches in options.get(_PATCHES, {}).items():
             if patches and point in self._patch_points:
-                raise CaptureError(f"{patch_owner(patches[0])} has a patch inside it ({point})")
+                raise CaptureError(f"{function_name(patches[0])} has a patch inside it ({point})")
         reads = self._reads_value.items()
-        reduced: TracedOptions = self._class(
-            {key: options[key] if is_read else True for key, is_read in reads if key in options}
-        )
+        # Our own key keeps the options from being empty, so that a plain copy of them can be told from no options.
+        self.reduced = {KEY: True} | {
+            key: options[key] if is_read else True for key, is_read in reads if key in options
+        }
+        reduced: TracedOptions = self._class(self.reduced)
         return reduced
 
     def note_read(self, key: str, reads_value: bool) -> None:
@@ -56,13 +74,21 @@ class OptionFilter:
             raise OptionWasLeftOut
 
 
-class TracedOptions(dict[str, Any]):
-    """What a block is traced with. It has no patches, and it asks for the one attention that torch can export."""
+class TracedOptions(dict[str, Any], Lent):
+    """What a block is traced with. It has no patches. Attention is given the call's real options in its place."""
 
     filter: ClassVar[OptionFilter]
 
+    @property
+    def source(self) -> HostValue:
+        given = self.filter.reduced
+        plain_values = ((key, value) for key, value in self.items() if type(value) in (bool, int, float, str))
+        if self.keys() != given.keys() or any(value != given[key] for key, value in plain_values):
+            raise CaptureError("it gives its attention options of its own")
+        return HostValue(self.filter.lent, OPTIONS)
+
     def __contains__(self, key: object) -> bool:
-        if key in (_PATCHES, _ATTENTION_OVERRIDE):
+        if key == _PATCHES:
             return True
         self.filter.note_read(str(key), reads_value=False)
         return super().__contains__(key)
@@ -70,8 +96,6 @@ class TracedOptions(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key == _PATCHES:
             return _NoPatches(self.filter)
-        if key == _ATTENTION_OVERRIDE:
-            return _attend_with_torch
         self.filter.note_read(key, reads_value=True)
         return super().__getitem__(key)
 
@@ -98,7 +122,3 @@ class _NoPatches(dict[str, Any]):
     def get(self, point: str, default: Any = None) -> Any:
         self._filter.note_patch_point(point)
         return default
-
-
-def _attend_with_torch(chosen_attention: Any, *args: Any, **kwargs: Any) -> Any:
-    return attention_pytorch(*args, **kwargs)

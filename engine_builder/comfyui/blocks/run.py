@@ -14,17 +14,18 @@ from engine_builder.blocks.captures import Captures
 from engine_builder.blocks.finding import find_blocks
 from engine_builder.blocks.hooks import install_innermost, uninstall
 from engine_builder.blocks.kinds import Kind, Outcome
-from engine_builder.blocks.layer import Layer
-from engine_builder.blocks.plans import Plans
-from engine_builder.blocks.route import Route
+from engine_builder.blocks.layer import Decision, Layer
+from engine_builder.blocks.plans import Choice, Plans
 from engine_builder.cache.store import Store
 from engine_builder.capture.arguments import Flattened
+from engine_builder.capture.attention import function_name
 from engine_builder.comfyui.blocks.block import ComfyBlock, Hardware
 from engine_builder.comfyui.blocks.formats import usable_quantizations
 from engine_builder.comfyui.blocks.options import OptionFilter, OptionWasLeftOut
+from engine_builder.comfyui.blocks.prefetch import check_names
 from engine_builder.comfyui.blocks.summary import summarize
 from engine_builder.comfyui.progress import BuildProgress
-from engine_builder.comfyui.settings import CannotRunError, NodeSettings, patch_owner, runtime_for
+from engine_builder.comfyui.settings import CannotRunError, NodeSettings, runtime_for
 from engine_builder.comfyui.status import in_node_terms
 from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.spec import Spec
@@ -55,7 +56,7 @@ def _plans_of(patcher: Any) -> _ModelPlans:
     device = patcher.load_device
     if device not in by_device:
         by_device[device] = _ModelPlans(type(patcher.model).__name__, device)
-        weakref.finalize(patcher.model, by_device[device].plans.close).atexit = False
+        weakref.finalize(patcher.model, by_device[device].plans.loader.close).atexit = False
     return by_device[device]
 
 
@@ -63,6 +64,7 @@ class BlockRun:
     """Creating this puts the blocks on plans, and ``finish`` gives them back. ComfyUI has loaded the model by then."""
 
     def __init__(self, patcher: Any, node_settings: NodeSettings) -> None:
+        check_names()
         denoiser = patcher.model.diffusion_model
         blocks = find_blocks(denoiser)
         if not blocks:
@@ -72,9 +74,11 @@ class BlockRun:
         self.node_settings = node_settings
         self.shared = _plans_of(patcher)
         plans = self.shared.plans
-        plans.check_again()  # Another node may have changed the code of a class since the last run.
+        plans.loader.check_again()  # Another node may have changed the code of a class since the last run.
         device = patcher.load_device
-        hardware = Hardware(device, patcher.model.get_dtype_inference(), usable_quantizations(plans.target, device))
+        usable = usable_quantizations(plans.target, device)
+        self._allows_int8 = node_settings.precision == "int8" and "int8" in usable
+        hardware = Hardware(device, patcher.model.get_dtype_inference(), usable, self._allows_int8)
         classes = dict.fromkeys(map(type, blocks))
         self._kinds = {cls: Kind("", self.shared.captures_of(cls), plans, _CAPTURE_LOCK, DISCARD) for cls in classes}
         self._layers = [
@@ -86,8 +90,8 @@ class BlockRun:
         replaced = [layer for layer in self._layers if not install_innermost(layer.block.module, layer)]
         try:
             for layer in replaced:
-                reason = f"{patch_owner(vars(layer.block.module)['forward'])} has replaced it"
-                layer.kind.outcome_in_torch(layer, reason).calls += 1
+                reason = f"{function_name(vars(layer.block.module)['forward'])} has replaced it"
+                layer.kind.outcome_of(layer, Choice(reason=reason)).calls += 1
                 node_settings.stop_if_chosen(layer.kind.name, reason)
         except BaseException:
             self._uninstall()
@@ -108,7 +112,7 @@ class BlockRun:
         status = self.node_settings.status
         for text, level in summarize(self._kinds.values(), self.shared.plans.runtime, has_ended=True):
             status.add_result(text, level)
-        if unused := _unused_settings(self.node_settings):
+        if unused := _unused_settings(self.node_settings, self._allows_int8):
             status.add_result(unused, logging.WARNING)
 
     def _uninstall(self) -> None:
@@ -117,19 +121,20 @@ class BlockRun:
             uninstall(layer.block.module, layer)
         self._layers.clear()  # They would keep the model alive until the next garbage collection.
         for option_filter in self.shared.option_filters.values():
-            option_filter.real_options = {}
+            option_filter.forget_call()
 
 
-def _unused_settings(node_settings: NodeSettings) -> str:
+def _unused_settings(node_settings: NodeSettings, uses_precision: bool) -> str:
     """Name the settings that have been changed, though only a whole plan has them."""
+    used = ("if_unsupported", "node", *(["precision"] if uses_precision else []))
     names = [
         field.name
         for field in dataclasses.fields(node_settings)
-        if field.name not in ("if_unsupported", "node") and getattr(node_settings, field.name) != field.default
+        if field.name not in used and getattr(node_settings, field.name) != field.default
     ]
     if not names:
         return ""
-    advice = " For 8 bits, load a quantized file or set the loader's weight_dtype." if "precision" in names else ""
+    advice = " The only other precision is int8, on an RTX 30 or later." if "precision" in names else ""
     return (
         f"Not used: {', '.join(names)}. This model's plans take any size, in the types that it was loaded in.{advice}"
     )
@@ -155,22 +160,14 @@ class _ComfyLayer(Layer):
             self._sampling_run.show_progress()
         return result
 
-    def _add_route(self, key: Hashable, call: Flattened) -> tuple[Route | None, Outcome]:
+    def _decide(self, key: Hashable, call: Flattened) -> Decision:
         self._has_news = True
         run = self._sampling_run
         with run.shared.progress.following(run.node_settings.status):
-            return super()._add_route(key, call)
+            return super()._decide(key, call)
 
-    def _explain_failed_run(self, route: Route, error: Exception) -> Outcome | None:
-        """What has kept the plan from one call would keep it from the next, so the rest of the run is left to torch."""
-        outcome = super()._explain_failed_run(route, error)
-        if outcome:
-            self.kind.outcomes[route.plan].layer_ids.discard(id(self))
-            self._routes |= {key: (None, outcome) for key, (known, _) in self._routes.items() if known is route}
-        return outcome
-
-    def _run_in_torch(self, outcome: Outcome, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _count_in_torch(self, outcome: Outcome) -> None:
         if outcome.obstacle:
             self._sampling_run.node_settings.stop_if_chosen(self.kind.name, in_node_terms(outcome.obstacle))
         self._has_news |= not outcome.calls
-        return super()._run_in_torch(outcome, args, kwargs)
+        super()._count_in_torch(outcome)

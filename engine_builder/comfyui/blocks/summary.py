@@ -28,16 +28,13 @@ def summarize(kinds: Iterable[Kind], runtime: str, has_ended: bool) -> list[tupl
 
 def _describe_plans(outcomes: list[Outcome], ran: str, runtime: str) -> str:
     layer_ids = set().union(*(outcome.layer_ids for outcome in outcomes))
-    plans = [(outcome.plan, outcome.calls) for outcome in outcomes if outcome.plan]
-    types = set()
-    for plan, _ in plans:
-        formats = plan.engine.network.layer_formats(plan.engine.quantization).values()
-        types |= {layer_format.quantization for layer_format in formats} or {plan.engine.precision}
-    plan_ms = sum(calls * plan.times.plan_ms for plan, calls in plans if plan.times)
-    torch_ms = sum(calls * plan.times.torch_ms for plan, calls in plans if plan.times)
-    in_types = " and ".join(sorted(types))
-    gain = describe_gain(plan_ms, torch_ms)
-    return f"{_blocks(len(layer_ids))} {ran} on {runtime_name(runtime)} in {in_types}{gain}."
+    types = {name for outcome in outcomes if outcome.choice.plan for name in outcome.choice.plan.form.arithmetics}
+    timings = [(outcome.choice.timing, outcome.calls) for outcome in outcomes if outcome.choice.timing]
+    plan_ms = sum(calls * timing.measured.plan_ms for timing, calls in timings if timing.measured)
+    torch_ms = sum(calls * timing.measured.torch_ms for timing, calls in timings if timing.measured)
+    attention = " and ".join(sorted({timing.attention for timing, _ in timings} - {""}))
+    details = f"in {' and '.join(sorted(types))}" + (f", with {attention} attention" if attention else "")
+    return f"{_blocks(len(layer_ids))} {ran} on {runtime_name(runtime)} {details}{describe_gain(plan_ms, torch_ms)}."
 
 
 def _blocks(count: int) -> str:

@@ -6,7 +6,7 @@ Under classic loading, each gets memory of its own.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import comfy.ops
@@ -19,6 +19,7 @@ from engine_builder.blocks.host_block import Run
 from engine_builder.capture.module_state import Slot
 from engine_builder.capture.tracing import TensorForm
 from engine_builder.comfyui.blocks.formats import is_loaded_dynamically, is_patched_at_each_call, loaded_type
+from engine_builder.comfyui.blocks.prefetch import drop_prefetched
 from engine_builder.core.errors import CaptureError
 from engine_builder.networks.layer_format import LayerFormat
 
@@ -46,14 +47,6 @@ class StoredWeight(NamedTuple):
 def is_cast_by_comfyui(module: Any) -> bool:
     """Say whether this is one of ComfyUI's own layers, whose weight and bias it may stream, cast and patch."""
     return hasattr(module, "comfy_cast_weights")
-
-
-def drop_prefetched(layers: Iterable[Any]) -> None:
-    """Let go of weights that have been prefetched and used.
-
-    ComfyUI adds a LoRA in place, in its buffer, whenever such a weight is asked for. Asking again would add it twice.
-    """
-    model_prefetch.cleanup_prefetched_modules(layers)
 
 
 class BorrowedWeights:

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from engine_builder.blocks.verdicts import Times, Verdict, VerdictFile, best_time, compare
+from engine_builder.blocks.comparison import compare
+from engine_builder.blocks.verdicts import Times, Verdict, VerdictFile, best_time
 from engine_builder.cache.store import Store
 from engine_builder.comfyui.settings import CannotRunError, TorchIsFasterError
 from engine_builder.core.errors import is_out_of_memory
@@ -30,7 +31,9 @@ class PlanCheck:
         self._key = (engine.key, device)
         self._model_key = (engine.key, model_id)
         self._file = (
-            None if device.type == "cpu" else VerdictFile(Store(None), gpu_to_run_on(device.index or 0), engine)
+            None
+            if device.type == "cpu"
+            else VerdictFile(Store(None), gpu_to_run_on(device.index or 0), {"plan": engine.key})
         )
         if self._key not in _passed and self._file and (verdict := self._file.read()):
             _passed[self._key] = verdict.times
@@ -73,7 +76,9 @@ class PlanCheck:
             self.was_skipped = True
             return result
         types = (self._engine.quantization or self._engine.precision, _TYPE_NAMES.get(expected.dtype, "fp32"))
-        comparison = compare([result.float()], [expected.float()], [], max(_TOLERANCES[name] for name in types))
+        comparison = compare(
+            [result.float().flatten(1)], [expected.float().flatten(1)], [], max(_TOLERANCES[name] for name in types)
+        )
         if not comparison.matches:
             _mismatches[self._model_key] = comparison.error
         elif self._file:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from comfy.patcher_extension import CallbacksMP
 
-from engine_builder.comfyui.settings import KEY, CannotRunError, patch_owner
+from engine_builder.capture.attention import function_name
+from engine_builder.comfyui.settings import KEY, CannotRunError
 
 _MAX_NAMED_OBSTACLES = 6
 _REPLACEABLE_METHODS = {"forward", "_forward", "_conv_forward", "encode", "decode"}
@@ -30,12 +31,12 @@ def in_options(transformer_options: Mapping[str, Any]) -> Iterator[str]:
     """
     for patch_point, patches in transformer_options.get("patches", {}).items():
         for patch in patches:
-            yield f"{patch_owner(patch)} ({patch_point})"
+            yield f"{function_name(patch)} ({patch_point})"
     for patch_point, patches in transformer_options.get("patches_replace", {}).items():
         for patch in patches.values():
-            yield f"{patch_owner(patch)} (in place of {patch_point})"
+            yield f"{function_name(patch)} (in place of {patch_point})"
     if override := transformer_options.get("optimized_attention_override"):
-        yield f"{patch_owner(override)} (in place of attention)"
+        yield f"{function_name(override)} (in place of attention)"
 
 
 def in_control(control: Any) -> Iterator[str]:
@@ -60,7 +61,7 @@ def in_patcher(patcher: Any, module_name: str) -> Iterator[str]:
     for key, callbacks in patcher.callbacks.get(CallbacksMP.ON_LOAD, {}).items():
         if key != KEY:
             for callback in callbacks:
-                yield f"{patch_owner(callback)} (run as its weights load)"
+                yield f"{function_name(callback)} (run as its weights load)"
 
 
 def in_module(module: Any) -> Iterator[str]:
@@ -77,4 +78,4 @@ def in_module(module: Any) -> Iterator[str]:
             # A method that is set on the instance is harmless if it is only the class's own method, bound.
             method = vars(layer)[name]
             if getattr(method, "__func__", None) is not getattr(layer_class, name, False):
-                yield f"{patch_owner(method)} (in place of {name})"
+                yield f"{function_name(method)} (in place of {name})"

@@ -128,6 +128,9 @@ class UNetRun:
             # ComfyUI puts back a bound method, which would keep the model from being freed.
             delattr(self._module, "_forward")
 
+    def check_finite(self, latents: torch.Tensor) -> None:
+        self.runner.check_finite()
+
     def finish(self) -> None:
         self._restore_forward()
         if self._place:

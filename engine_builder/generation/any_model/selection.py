@@ -137,11 +137,13 @@ class PipelineSelection:
         spec = dataclasses.replace(self.spec, loras=(), opt_size=None, swappable=False)
         return spec, tuple((path, FileState.of(path)) for path in own_files)
 
-    def load(self, params: Parameters, gpu_memory: GpuMemory, on_plans: bool = True) -> "LoadedPipeline":
+    def load(
+        self, params: Parameters, gpu_memory: GpuMemory, on_plans: bool = True, insist: bool = False
+    ) -> "LoadedPipeline":
         """Load the pipeline with the spec's LoRAs. Its plans are found or built while it draws its first image.
 
         The GPU is left room to draw what ``params`` asks for. Without ``on_plans``, the blocks stay in torch, as a
-        benchmark's baseline needs.
+        benchmark's baseline needs. With ``insist``, they run on plans even where torch is faster.
         """
         from engine_builder.blocks.finding import find_denoisers
         from engine_builder.generation.any_model.components import load_pipeline
@@ -160,7 +162,7 @@ class PipelineSelection:
             gpu_memory.make_room(self.spec.device, loaded.placement.needed_bytes)
             if on_plans:  # Weights must be put in 8 bits before they are offloaded.
                 with plans.reporting_to([self._report], self._report):
-                    plans.accelerate(find_denoisers(pipe))
+                    plans.accelerate(find_denoisers(pipe), insist)
             place_components(pipe.components, loaded.placement.way, plans.device)
             loaded.use_loras(self.spec.loras, self._report)
         except BaseException:
