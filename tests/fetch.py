@@ -6,8 +6,10 @@ from tests.comfyui import fetch as comfyui
 
 MODELS = Path(__file__).parents[1] / ".model_cache"
 VAE_FILES = ("config.json", "diffusion_pytorch_model.safetensors")
+TEXT_MODEL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 FILES = {
-    "google/flan-t5-small": ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"),
+    "google/flan-t5-small": TEXT_MODEL_FILES,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": TEXT_MODEL_FILES,
     "stabilityai/sd-vae-ft-mse": VAE_FILES,
     "stabilityai/sdxl-vae": VAE_FILES,
 }

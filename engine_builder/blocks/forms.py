@@ -50,7 +50,7 @@ def forms_of(capture: Capture, call: BlockCall, axes: Mapping[str, int], card: C
     """
     for name in (call.formats.keys() & capture.weights_read) - capture.linears.keys():
         raise CaptureError(f"it uses its quantized weight {name.removeprefix('block.')} outside a linear layer")
-    longest = max(axes, key=axes.__getitem__, default=None)
+    longest = max(axes, key=axes.__getitem__, default="")
 
     def form(convert: Callable[[LayerFormat, Tensor], LayerFormat | None]) -> Form:
         def format_of(weight: Tensor) -> LayerFormat:

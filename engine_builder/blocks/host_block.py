@@ -60,7 +60,7 @@ class HostBlock:
 
     def describe_attention(self, capture: Capture) -> str:
         """Name the attention that this call would run. It is empty if the block has none."""
-        names = {}
+        names: dict[str, None] = {}
         for attention, call in capture.attention_calls:
             modules = self.state.modules
             leaves = (modules[leaf.path] if isinstance(leaf, Submodule) else leaf for leaf in call.leaves)

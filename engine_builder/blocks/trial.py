@@ -93,7 +93,8 @@ def _run_and_compare(block: HostBlock, route: Route, call: Flattened) -> list[to
     comparison = Comparison(float("inf"), matches=False)
     if theirs is not None and recording.their_arguments.keys() == recording.our_arguments.keys():
         tensors = call.leaves + outputs
-        ours = [tensors[source] for source in (*effects.sources, *(source for _, source in effects.overwritten))]
+        new_values = dict(effects.overwritten)
+        ours = [tensors[new_values.get(source, source)] for source in (*effects.sources, *new_values)]
         tolerance = _tolerance(route, ours)
         comparison = compare(ours, theirs, [leaf for leaf in call.leaves if not isinstance(leaf, int)], tolerance)
         for position, samples in recording.our_arguments.items():

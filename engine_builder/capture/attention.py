@@ -86,8 +86,8 @@ def _restore(function: AttentionFunction, stand_in: Intercepted, original: Any) 
 
 def modules_with(name: str) -> list[dict[str, Any]]:
     """Return the globals of every module that has defined or imported a function of this name."""
-    namespaces = {id(each): each for module in list(sys.modules.values()) if (each := getattr(module, "__dict__", 0))}
-    return [namespace for namespace in namespaces.values() if callable(namespace.get(name))]
+    namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    return list({id(namespace): namespace for namespace in namespaces if callable(namespace.get(name))}.values())
 
 
 def shape_of_query(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> Sequence[Any]:

@@ -91,7 +91,7 @@ class ModuleState:
         """Return a copy of a setting that can be compared, and watch whatever could change inside it."""
         if isinstance(value, _PLAIN_CLASSES):
             return type(value), value
-        if isinstance(value, torch.Tensor | torch.nn.Module) or depth > _MAX_DEPTH:
+        if isinstance(value, torch.Tensor) or depth > _MAX_DEPTH:
             return id(value)
         freeze = functools.partial(self._freeze, depth=depth + 1)
         if isinstance(value, dict | list | set):

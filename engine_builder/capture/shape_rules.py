@@ -15,7 +15,8 @@ from engine_builder.core.errors import CaptureError
 from engine_builder.networks.network import MAX_TENSOR_ELEMENTS
 from engine_builder.networks.shapes import BATCH, Profile, Range
 
-_USUAL_LONGEST = {BATCH: 16}
+_SMALL_BATCH = 4
+_LONGEST_BATCH = 16
 _LONGEST_OTHER_AXIS = 2**17
 _SCRATCH_MARGIN = 1.5
 """A plan also holds its converted activations, and does not reuse every gap in its memory."""
@@ -142,7 +143,10 @@ class ShapeRules:
 
     def _largest(self, axes: Mapping[str, int], scratch_bytes: int) -> dict[str, int]:
         """Grow the shortest axis to its next power of two, again and again, until none can grow."""
-        limits = {axis: max(_USUAL_LONGEST.get(axis, _LONGEST_OTHER_AXIS), 2 * axes[axis]) for axis in axes}
+        # Some blocks have a row for each token or frame, and their first axis is then longer than the others.
+        others = [length for axis, length in axes.items() if axis != BATCH]
+        batch = BATCH if axes.get(BATCH, 0) <= max([_SMALL_BATCH, *others]) else None
+        limits = {axis: max(_LONGEST_BATCH if axis == batch else _LONGEST_OTHER_AXIS, 2 * axes[axis]) for axis in axes}
 
         def is_allowed(grown: dict[str, int]) -> bool:
             fits = all(grown[axis] <= limits[axis] for axis in axes) and self.scratch_bytes(grown) <= scratch_bytes
@@ -150,7 +154,9 @@ class ShapeRules:
 
         largest = dict(axes)
         while True:
-            shortest_first = sorted(axes, key=lambda axis: _in_tokens(axis, largest[axis]))
+            shortest_first = sorted(
+                axes, key=lambda axis: _in_tokens(largest[axis]) if axis == batch else largest[axis]
+            )
             candidates = (largest | {axis: length} for axis in shortest_first for length in _longer(largest[axis]))
             grown = next(filter(is_allowed, candidates), None)
             if grown is None:
@@ -162,6 +168,6 @@ def _longer(length: int) -> list[int]:
     return [1 << length.bit_length(), 2 * length, *([length + 1] if length < _SHORT_AXIS else [])]
 
 
-def _in_tokens(axis: str, length: int) -> int:
+def _in_tokens(length: int) -> int:
     """Put the batch on the scale of the other axes, to decide which is the shortest."""
-    return _TOKENS_BEFORE_BATCH_GROWS.get(length, 8192 * length) if axis == BATCH else length
+    return _TOKENS_BEFORE_BATCH_GROWS.get(length, 8192 * length)

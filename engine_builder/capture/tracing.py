@@ -136,7 +136,8 @@ def _cut_at_attention(
     except CaptureError as error:
         raise CaptureError(f"it gives its attention {error}") from None
     cuts.append(Cut(function, call.structure, list(map(kind_of, call.leaves))))
-    tensors, lengths = ([leaf for leaf in call.leaves if isinstance(leaf, cls)] for cls in (torch.Tensor, torch.SymInt))
+    tensors = [leaf for leaf in call.leaves if isinstance(leaf, torch.Tensor)]
+    lengths = [leaf for leaf in call.leaves if isinstance(leaf, torch.SymInt)]
     _tie_lengths(*tensors)
     return _attention_operator()(tensors, lengths, list(function.result_shape(*args, **kwargs)), len(cuts) - 1)
 

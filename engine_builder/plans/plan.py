@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from engine_builder.families.family import Checkpoint
 from engine_builder.families.registry import MIN_TOKENS, AnyNetwork
 from engine_builder.networks.dtypes import ITEM_BYTES
-from engine_builder.networks.layer_format import LayerFormat
 from engine_builder.networks.shapes import BATCH, Profile, Tensor, shape_at
 from engine_builder.plans.weight_inputs import WeightInput, migrate_weight_input
 from engine_builder.target.machine import Target
@@ -55,11 +54,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def swappable(self) -> bool:
         return self.weights_digest is None
-
-    def layer_formats(self) -> dict[str, LayerFormat]:
-        """Return the format in which it takes each weight that is in 8 bits."""
-        formats = self.network.layer_formats(self.quantization)
-        return formats if self.rotated else {name: replace(each, rotation_size=0) for name, each in formats.items()}
 
     def call_bytes(self, width: int, height: int, rows: int = 1, tokens: int = MIN_TOKENS) -> int | None:
         """Estimate from above the GPU memory that one call needs, beside ``weight_bytes``."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 
 import torch
+from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
 from engine_builder.plans.plan import Plan
@@ -30,7 +31,10 @@ class WeightFeed:
     def __init__(self, plan: Plan, runner: WeightHolder) -> None:
         self._runner = runner
         self._precision = plan.precision
-        self._formats = plan.layer_formats()
+        self._formats = {
+            name: layer_format if plan.rotated else replace(layer_format, rotation_size=0)
+            for name, layer_format in plan.network.layer_formats(plan.quantization).items()
+        }
         inputs = plan.weight_inputs or baked_weight_inputs(plan.network, plan.quantization)
         position = {name: index for index, name in enumerate(plan.network.weights())}
         self._inputs = sorted(inputs, key=lambda weight_input: position[weight_input.sources[0]])

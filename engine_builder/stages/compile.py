@@ -8,10 +8,12 @@ from typing import Any, Protocol
 
 import msgspec
 import onnx
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from engine_builder.core.errors import BuildError, UnfusedAttentionError
 from engine_builder.core.events import Reporter
+from engine_builder.networks.block import Block
 from engine_builder.networks.shapes import shape_at
 from engine_builder.plans.plan import Plan
 from engine_builder.plans.weight_inputs import WeightInput
@@ -32,6 +34,10 @@ class TimingCache(Protocol):
     def read(self) -> bytes: ...
 
     def merge(self, combine: Callable[[bytes], bytes]) -> None: ...
+
+
+_MOST_WORKSPACE_BYTES = 64 * 2**30
+_NEEDS_WORKSPACE = re.compile(r"within workspace limit|OutOfMemory \(Requested size")
 
 
 class Compilation(msgspec.Struct, frozen=True):
@@ -68,7 +74,15 @@ def compile_plan(compilation: Compilation, out: Path, report: Reporter, timings:
     def attempt(rewrite: Callable[[onnx.ModelProto], onnx.ModelProto]) -> Compiled:
         model = onnx.load(compilation.graph)
         compiled = Compiled(attention_layers=sum(node.op_type == "Attention" for node in model.graph.node))
-        return _compile(compilation, as_initializers(rewrite(model), compilation.baked), out, report, timings, compiled)
+        model = as_initializers(rewrite(model), compilation.baked)
+        try:
+            return _compile(compilation, model, out, report, timings, compiled)
+        except BuildError as error:
+            if isinstance(compilation.plan.network, Block) or not _NEEDS_WORKSPACE.search(str(error)):
+                raise
+        # The user has chosen a whole plan's ranges, and a call takes only the memory that its own shape needs.
+        roomy = replace(compilation, workspace_bytes=max(_MOST_WORKSPACE_BYTES, compilation.workspace_bytes))
+        return _compile(roomy, model, out, report, timings, compiled)
 
     math = attention_math(compilation.plan)
     if not any(node.op_type == "Attention" for node in onnx.load(compilation.graph).graph.node):

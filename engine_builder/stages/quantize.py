@@ -152,7 +152,8 @@ class _Quantizer:
             [add(graph, "Expand", scale, [1, each.shape[0]]) for scale in matrix.scales]
             for matrix, each in zip(matrices, stored, strict=True)
         ]
-        matrix = _Factor(*join(([matrix.values] for matrix in matrices), 0), scales=join(scales, -1))
+        (values,) = join(([matrix.values] for matrix in matrices), 0)
+        matrix = _Factor(values, join(scales, -1))
         result = self._product(tokens, matrix, join((layer.inputs[2:] for layer in layers), -1), stored[0])
         result = add(graph, "Cast", result, to=stored[0].float_type)
         bounds = itertools.pairwise([0, *itertools.accumulate(each.shape[0] for each in stored)])

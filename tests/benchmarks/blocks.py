@@ -2,7 +2,7 @@
 
 build: FLUX.1's first capture and build, against its whole swappable transformer's.
 traffic: FLUX.1's kernels and bytes moved, against its whole plan's.
-models: each model's plans, with their sizes, the builder's RAM, their fused attention and their copies of weights.
+models: each model's plans, with their sizes, the builder's RAM, their working memory and their copies of weights.
 python: our time for one call of FLUX.1's larger block, on stand-ins for TensorRT and CUDA that do nothing.
 """
 
@@ -54,7 +54,7 @@ def rehearse(name):
     spec = eb.Spec(name, gpu="sm89")
     rehearsal = Rehearsal({name: fill_with_zeros(model, torch.bfloat16)}, spec, choose_target(spec), SILENT)
     rehearsal.run(lambda: predict(name, model, Size(1, 64, 64, prompt=512), dtype=torch.bfloat16))
-    return [rehearsed.job for rehearsed in rehearsal.jobs]
+    return rehearsal.jobs
 
 
 def compile_alone(folder):
@@ -63,17 +63,18 @@ def compile_alone(folder):
     from engine_builder.core.events import DISCARD
     from engine_builder.resolve.build_steps import GRAPH_FILE, PLAN_FILE, prepare_graph
     from engine_builder.stages.compile import Compilation, compile_plan
-    from engine_builder.stages.kernels import count_by_kind, read_kernels
+    from engine_builder.stages.kernels import read_kernels
 
     job = pickle.loads((folder / "job").read_bytes())
     (folder / GRAPH_FILE).write_bytes(job.captured_graph)
     plan = prepare_graph(job, folder, {})
-    compiled = compile_plan(Compilation(plan, folder / GRAPH_FILE, {}, 3), folder / PLAN_FILE, DISCARD)
+    compilation = Compilation(plan, folder / GRAPH_FILE, {}, 3, job.workspace_limit)
+    compiled = compile_plan(compilation, folder / PLAN_FILE, DISCARD)
     kernels = read_kernels(compiled.listings[-1])
     weight_names = {weight.name for weight in plan.weight_inputs}
     counts = {
         "kernels": len(kernels),
-        "unfused": compiled.attention_layers - count_by_kind(kernels).get("attention", 0),
+        "scratch": compiled.activation_bytes,
         "copies": [kernel.reads for kernel in kernels if _copies_a_weight(kernel, weight_names)],
         "size": (folder / PLAN_FILE).stat().st_size,
     }
@@ -90,7 +91,7 @@ def count_models(table, work, names):
         kernels = ", ".join(str(count["kernels"]) for count in counts)
         table.row(f"{name}: plans, of {kernels} kernels", sum(count["size"] for count in counts), 10e6, "MB", 1)
         table.row(f"{name}: the builder's RAM", max(count["memory"] for count in counts), 0.5e9, "GB", 1)
-        table.none(f"{name}: unfused attention", *(count["unfused"] for count in counts))
+        table.row(f"{name}: working memory at the widest", max(count["scratch"] for count in counts), 6e9, "GB", 1)
         table.none(f"{name}: copied weights", *(len(count["copies"]) for count in counts))
         for count in counts:
             for reads in count["copies"]:
@@ -108,7 +109,7 @@ def time_python(table, work):
     for block in model.transformer_blocks:
         block.register_forward_pre_hook(lambda block, args, kwargs: calls.append((block, kwargs)), with_kwargs=True)
     with idle_gpu("sm89"):
-        handle = eb.accelerate(model, gpu="sm89", cache_dir=work / "narrow")
+        handle = eb.accelerate(model, gpu="sm89", cache_dir=work / "narrow", insist=True)
         predict("FLUX.1", model, Size(1, 4, 4, prompt=8))
         samples = []
         for block, kwargs in calls * 2500:  # The layers take turns, so every weight is bound anew.
@@ -117,7 +118,7 @@ def time_python(table, work):
             samples.append(time.perf_counter() - started)
         (row,) = handle.report().blocks
         assert (row.runs_on, row.calls) == ("tensorrt", 5002), row
-    table.row("Python time for one block's call", statistics.median(samples), 150e-6, "us", 1)
+    table.row("Python time for one plan's call", statistics.median(samples) / len(row.keys), 150e-6, "us", 1)
 
 
 def main(work, args):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import statistics
 import sys
 import time
@@ -53,10 +52,9 @@ def arguments(image_tokens, text_tokens):
     return states | {"pe": rotations, "attn_mask": None, "transformer_options": options}
 
 
-def measure(name, checkout, folder):
-    """Return our Python time for one call, and leave the job of the block's plan at 1024 px in the folder."""
+def measure(name, checkout):
+    """Return our Python time for one call of a block, divided by the number of its plans."""
     from engine_builder.blocks.captures import Captures
-    from engine_builder.blocks.jobs import block_job
     from engine_builder.blocks.kinds import Kind
     from engine_builder.blocks.plans import Plans
     from engine_builder.cache.store import Store
@@ -73,11 +71,7 @@ def measure(name, checkout, folder):
     options, captures, spec = run.OptionFilter(), Captures("block", DISCARD), Spec("block", gpu="sm120")
     blocks = [run.ComfyBlock(make_block(name), hardware, options) for _ in range(2)]
     with idle_gpu("sm120"):
-        plans = Plans(spec, Store(None), "tensorrt", True, DISCARD)
-        blocks[0].refresh()
-        capture, fit = captures.find_or_capture(blocks[0].describe_call(blocks[0].flatten((), arguments(4096, 512))))
-        with open(os.path.join(folder, name), "wb") as file:
-            pickle.dump(block_job("block", capture, fit.axes, spec, plans.target), file)
+        plans = Plans(spec, Store(None), "tensorrt", True, DISCARD, insist=True)
         shared = types.SimpleNamespace(progress=BuildProgress())
         sampling = types.SimpleNamespace(shared=shared, node_settings=NodeSettings(), show_progress=lambda: None)
         kind = Kind("", captures, plans, run._CAPTURE_LOCK, DISCARD)
@@ -89,7 +83,7 @@ def measure(name, checkout, folder):
             samples.append(time.perf_counter() - started)
     (outcome,) = kind.outcomes.values()
     assert (outcome.why_in_torch, outcome.calls) == ("", 5000), outcome
-    return statistics.median(samples)
+    return statistics.median(samples) / len(outcome.choice.plan.engines)
 
 
 class BlockCosts:
@@ -98,7 +92,7 @@ class BlockCosts:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": dict.fromkeys(("name", "checkout", "folder"), ("STRING",))}
+        return {"required": dict.fromkeys(("name", "checkout"), ("STRING",))}
 
     def run(self, **inputs):
         return (measure(**inputs),)

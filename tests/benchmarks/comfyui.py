@@ -2,25 +2,17 @@
 
 unet: full-size SD 1.5. A change of LoRA leaves out the time in which ComfyUI works out the patched weights, and a step
 leaves out the runtime.
-blocks: FLUX.1's larger block at full width in each format, counted for sm120 at 1024 px.
+blocks: our Python time for FLUX.1's larger block in each format.
 """
 
 import argparse
-import pickle
 import shutil
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 from safetensors.torch import save_file
 
-from engine_builder.bench.inspection import _compile_and_count
-from engine_builder.core.events import DISCARD
-from engine_builder.networks.shapes import shape_at
-from engine_builder.resolve.build_steps import GRAPH_FILE
-from engine_builder.stages import compile as compiling
-from engine_builder.stages.kernels import read_kernels
 from tests.benchmarks.build import RANGES
 from tests.benchmarks.measure import Table, trt_build
 from tests.comfyui.files import STOCK, single_file
@@ -30,36 +22,15 @@ from tests.support.models import lora_pairs, write_folder, write_kohya
 FORMATS = ("bf16", "int8", "convrot", "plain fp8", "scaled fp8", "nvfp4")
 
 
-def count_block(job, work):
-    """Return the counts of a plan, and the kernels other than products that read one of its quantized matrices."""
-    builds, compile_plan = [], compiling.compile_plan
-    (work / GRAPH_FILE).write_bytes(job.captured_graph)
-    with (
-        mock.patch.object(compiling, "compile_plan", lambda *args: builds.append(compile_plan(*args)) or builds[-1]),
-        mock.patch.object(compiling, "print", create=True),
-    ):
-        counts = _compile_and_count(DISCARD, job, shape_at(job.profiles[0], "opt"), work)
-    matrices = {f"{name}:{layer.quantization}" for name, layer in job.network.formats}
-    kernels = read_kernels(builds[0].listings[-1])
-    return counts, [kernel for kernel in kernels if kernel.kind != "matmul" and matrices.intersection(kernel.reads)]
-
-
 def measure_blocks(table, work):
     base = work / "blocks"
     (base / "custom_nodes").mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("comfy_blocks.py"), base / "custom_nodes")
-    places = {"checkout": str(Path(__file__).parents[2]), "folder": str(work)}
     with started(checkout(work), base, work / "cache") as host:
-        results = {name: host.run(Node("BlockCosts", name=name, **places)) for name in FORMATS}
-    for name, result in results.items():
-        assert not result.error, result.log
-        counts, expansions = count_block(pickle.loads((work / name).read_bytes()), work)
-        title = f"{name}, {counts.kernels} kernels, {counts.bytes_moved / 1e9:.2f} GB moved"
-        table.row(f"{title}: Python time for a call", result.value, 150e-6, "us", 1)
-        if name != "bf16":
-            in_16_bits = counts.linear_flops - counts.flops_in_8_bits
-            table.row(f"{name}: linear FLOPs left in 16 bits", in_16_bits, counts.linear_flops, "", 0.05)
-            table.none(f"{name}: expanded weights, unfused attention", len(expansions), counts.unfused_attention)
+        for name in FORMATS:
+            result = host.run(Node("BlockCosts", name=name, checkout=str(Path(__file__).parents[2])))
+            assert not result.error, result.log
+            table.row(f"{name}: Python time for one plan's call", result.value, 150e-6, "us", 1)
 
 
 def measure_unet(table, work, model):

@@ -22,8 +22,14 @@ def _idle(*args):
     return True
 
 
+def _idle_attention(attention, args, kwargs):
+    attention.function.read()
+    query = args[0] if args else kwargs["query"]
+    return query.new_empty(attention.function.result_shape(*args, **kwargs))
+
+
 def _pass_unchecked(block, route, call):
-    route.plan.checked.add(route.kind_of_call)
+    route.plan.error, route.is_settled = 0.0, True
     return route.run(call.leaves)
 
 
@@ -33,12 +39,12 @@ def idle_gpu(capability):
     import tensorrt_rtx
     import torch
 
-    from engine_builder.blocks import layer, plans
+    from engine_builder.blocks import layer, loading, plans, route
     from engine_builder.runtime import block_runners, device, loaded_plan
     from engine_builder.target.bindings import tensorrt_logger
     from engine_builder.target.machine import Gpu
 
-    trt, cuda = Idle(), Idle()
+    trt, cuda, gpu = Idle(), Idle(), Gpu("", capability, 1, 1, "580", 13)
     cuda.device = contextlib.nullcontext
     context = types.SimpleNamespace(set_tensor_address=_idle, set_device_memory=_idle, execute_async_v3=_idle)
     trt.Runtime.deserialize_cuda_engine.create_execution_context = lambda config: context
@@ -49,8 +55,11 @@ def idle_gpu(capability):
         mock.patch.multiple(
             loaded_plan, import_builder=lambda target: trt, tensorrt_logger=lambda _: tensorrt_logger(tensorrt_rtx)
         ),
-        mock.patch.multiple(plans, gpu_to_run_on=lambda index: Gpu("", capability, 1, 1, "580", 13)),
-        mock.patch.multiple(layer, check_first_call=_pass_unchecked),
+        mock.patch.multiple(plans, gpu_to_run_on=lambda index: gpu),
+        mock.patch.multiple(loading, gpu_to_run_on=lambda index: gpu),
+        mock.patch.multiple(layer, run_on_trial=_pass_unchecked),
+        # The host's attention takes the same time with or without plans.
+        mock.patch.multiple(route.Route.run, __defaults__=(_idle_attention,)),
         mock.patch.object(
             block_runners.TensorRtBlockRunner, "_set_shapes", lambda runner, shapes: vars(runner).update(_shapes=shapes)
         ),

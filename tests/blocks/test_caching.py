@@ -60,7 +60,8 @@ def test_plans_that_are_built_from_configs_serve_the_real_pipeline_through_a_rem
     configs = without_weights(folder, tmp_path / "configs")
     remote = ("--remote", tmp_path / "remote", "--allow-unsigned")
     with stages_here():
-        assert statuses(run_json("push", configs, *OPTIONS, *remote)) == {"WanTransformerBlock": "pushed"}
+        pushed = statuses(run_json("push", configs, *OPTIONS, *remote))
+    assert pushed == dict.fromkeys(("WanTransformerBlock", "WanTransformerBlock#2", "WanTransformerBlock#3"), "pushed")
 
     pipe = quiet(diffusers.DiffusionPipeline.from_pretrained(folder))
 
@@ -101,16 +102,16 @@ def test_a_named_family_gets_block_plans_when_asked_and_inspect_counts_them(acce
     folder = folder_of(shared, "schnell")
     options = ("--blocks", "--opt=64", "--gpu=sm89", "--precision=fp8")
     with stages_here():
-        assert statuses(run_json(folder, *options)) == {
-            "FluxTransformerBlock": "built",
-            "FluxSingleTransformerBlock": "built",
-        }
+        built = statuses(run_json(folder, *options))
+    assert len(built) == 2 * 2 * 2, "each of two blocks has two pieces, in INT8 for a GeForce card and else in FP8"
     pipe = quiet(diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.bfloat16))
     handle = accelerate(pipe, precision="fp8", cache_dir=tmp_path / "cache", build=False)
     pipe("a barn", height=48, width=80, num_inference_steps=1, output_type="latent")
     assert calls_on_plans(handle) == 4
-    for counts in run_json("inspect", folder, *options)["parts"].values():
-        assert (counts["layers"], counts["fused_attention"], counts["weight_copies"]) == (2, 1, 0)
+    inspected = run_json("inspect", folder, *options, "--card=l40s")
+    assert inspected["predicted"]["arithmetic"] == "fp8" and inspected["predicted"]["speedup"] > 0
+    for counts in inspected["parts"].values():
+        assert (counts["layers"], counts["weight_copies"]) == (2, 0)
         assert counts["flops_in_8_bits"] > 0.95 * counts["linear_flops"]
 
 

@@ -120,8 +120,7 @@ def counting(block, x):
 @pytest.mark.parametrize(
     ("function", "arguments", "reason"),
     [
-        (lambda block, x: torch.fft.fft(block.linear(x)).real, {}, "aten.*(fft|real)"),
-        (lambda block, x: block.linear(x) + torch.sort(x).values, {}, "operator aten.sort"),
+        (lambda block, x: block.linear(x) + torch.rand_like(x) * 0, {}, "rand"),
         (lambda block, x: block.linear(x) if x.sum() > 0 else x, {}, "torch cannot trace it"),
         (lambda block, x: block.linear(x) * HIDDEN, {}, "neither one of its arguments nor one of its weights"),
         (lambda block, x, patch: patch(block.linear(x)), {"patch": torch.tanh}, "its argument patch holds a builtin"),
@@ -136,6 +135,15 @@ def test_what_cannot_be_captured_runs_in_torch_and_is_named(pair, function, argu
     assert len(warnings) == 1
     (row,) = handle.report().blocks
     assert (row.runs_on, row.layers, row.calls) == ("torch", 2, 4)
+
+
+@pytest.mark.parametrize("operator", [lambda x: torch.fft.fft(x).real, lambda x: torch.sort(x).values])
+def test_an_operator_with_no_translation_costs_one_torch_call(pair, operator):
+    model, twin, handle = pair(lambda block, x: x + block.linear(operator(block.linear(x))))
+    for states in (STATES, noise(3, 5, 32)):
+        assert_same(model, twin, states)
+    (row,) = handle.report().blocks
+    assert (row.runs_on, row.calls, len(row.keys)) == ("onnx", 4, 2)
 
 
 def test_a_branch_that_tracing_cannot_see_is_caught_by_the_comparison(pair):

@@ -5,13 +5,15 @@ import torch
 
 import engine_builder as eb
 from engine_builder.bench.inspection import _compile_and_count
+from engine_builder.blocks.forms import forms_of
 from engine_builder.blocks.host_block import HostBlock
-from engine_builder.blocks.jobs import block_job
+from engine_builder.blocks.jobs import block_jobs
 from engine_builder.capture.capture import capture
 from engine_builder.core.events import SILENT
 from engine_builder.networks.layer_format import LayerFormat
 from engine_builder.resolve.build_steps import GRAPH_FILE
 from engine_builder.stages import compile as compiling
+from engine_builder.target.cards import card_named
 from engine_builder.target.machine import choose_target
 
 FORMATS = {
@@ -30,22 +32,43 @@ def captured():
     block.refresh()
     call = block.describe_call(block.flatten((torch.zeros(2, 256, 512, dtype=torch.bfloat16),), {}))
     result = capture(call)
-    return result, result.shape_rules.fit(call.leaves).axes
+    return call, result, result.shape_rules.fit(call.leaves).axes
+
+
+def forms_for(captured, layer_format, card, **changes):
+    call, dense, axes = captured
+    call = call._replace(formats=dict.fromkeys(dense.linears, layer_format) if layer_format else {}, **changes)
+    return forms_of(dense, call, axes, card_named(card))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_both_factors_of_each_product_keep_the_stored_type(captured, name, tmp_path, monkeypatch):
     layer_format, type_name = FORMATS[name]
-    dense, axes = captured
-    stored = dense.with_formats(dict.fromkeys(("block.0.weight", "block.2.weight"), layer_format))
-    spec = eb.Spec("block", gpu="sm120")
-    job = block_job("block", stored, axes, spec, choose_target(spec))
+    axes, spec = captured[2], eb.Spec("block", gpu="sm120")
+    as_stored = forms_for(captured, layer_format, "rtx5090")[-1]
+    (job,) = block_jobs("block", as_stored, axes, spec, choose_target(spec))
     builds, compile_plan = [], compiling.compile_plan
     monkeypatch.setattr(compiling, "compile_plan", lambda *args: builds.append(compile_plan(*args)) or builds[-1])
     (tmp_path / GRAPH_FILE).write_bytes(job.captured_graph)
-    counts = _compile_and_count(SILENT, job, axes, tmp_path)
+    counts = _compile_and_count(SILENT, job, axes, card_named("rtx5090"), tmp_path)
     kernels = [line for line in builds[0].listings[-1].splitlines() if "LayerType" in line]
-    for weight in stored.network.quantized():
+    for weight in as_stored.formats:
         (reader,) = [line for line in kernels if f"{weight}:{job.quantization}," in line]
         assert reader.partition("Outputs")[0].count(f"Datatype: {type_name}") >= 2, reader
     assert counts.flops_in_8_bits == 2 * 2 * (2 * 256) * 512 * 1024
+
+
+@pytest.mark.parametrize(
+    ("stored", "card", "allows_int8", "arithmetics"),
+    [
+        (None, "rtx4090", False, ["fp16 sums", "bf16"]),
+        (None, "h100", False, ["bf16"]),
+        (None, "rtx3090", True, ["int8", "fp16 sums", "bf16"]),
+        ("scaled fp8", "rtx4090", False, ["int8", "fp8"]),
+        ("scaled fp8", "l40s", False, ["fp8"]),
+        ("convrot", "rtx4090", True, ["int8"]),
+    ],
+)
+def test_a_card_gets_the_arithmetics_that_it_gains_from(captured, stored, card, allows_int8, arithmetics):
+    forms = forms_for(captured, stored and FORMATS[stored][0], card, allows_int8=allows_int8)
+    assert list(map(str, forms)) == arithmetics

@@ -49,7 +49,7 @@ def compiled_here(small, folder, monkeypatch, **options):
 def test_counts_and_gains(small, tmp_path, monkeypatch):
     result = run_json("inspect", small, *OPTIONS, "--size", "512x384", "--against", "swappable")
     baked, swappable = result["parts"]["unet"], result["against"]["unet"]
-    assert "not times" in result["note"] and run_json("ls")["entries"] == []
+    assert "predicted" in result["note"] and run_json("ls")["entries"] == []
     network, axes = FAMILY.miniature["unet"], {"batch": 2, "width": 512, "height": 384, "tokens": 77}
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
         FlatModule(network)(*(torch.zeros(tensor.shape(axes), device="meta") for tensor in network.inputs("fp32")))
@@ -59,9 +59,11 @@ def test_counts_and_gains(small, tmp_path, monkeypatch):
         assert each["kernels"] == sum(each["kinds"].values()) and each["activation_bytes"] > 0
     assert swappable["weight_copies"] == 0
     assert 1 < swappable["bytes_moved"] / baked["bytes_moved"] < 1.25
-    split = run_json("inspect", small, *OPTIONS, "--size", "512x384", "--swappable", "--split-weights")["parts"]["unet"]
-    assert split["bytes_moved"] < 0.97 * swappable["bytes_moved"] and split["weight_copies"] == 0
-    assert split["activation_bytes"] <= swappable["activation_bytes"]  # only the full-size model peaks in its gates
+    unsplit = run_json("inspect", small, *OPTIONS, "--size=512x384", "--swappable", "--no-split-weights")["parts"][
+        "unet"
+    ]
+    assert swappable["bytes_moved"] < 0.97 * unsplit["bytes_moved"] and unsplit["weight_copies"] == 0
+    assert swappable["activation_bytes"] <= unsplit["activation_bytes"]  # only the full-size model peaks in its gates
     # The same graph as it was exported, with the operator.
     monkeypatch.setattr("engine_builder.stages.tune.project_linearly", lambda graph: None)
     monkeypatch.setattr("engine_builder.stages.tune.tokens_as_rows", lambda graph, copy_prompt_per_width: None)
@@ -77,9 +79,24 @@ def test_a_plan_of_two_profiles_has_no_copies_either(small, tmp_path, monkeypatc
     assert warnings == [] and copies_for_attention(read_kernels(listing)) == []
 
 
+def test_a_step_is_predicted_for_the_card_that_is_named(small):
+    results = {
+        card: run_json("inspect", small, "--parts=unet", "--swappable", "--static", "--opt=512", "--card", card)
+        for card in ("rtx3060", "rtx4090")
+    }
+    for card, result in results.items():
+        predicted = result["predicted"]
+        ours, theirs = (sum(predicted[side].values()) for side in ("plans", "host"))
+        assert predicted["card"] == card and predicted["speedup"] == pytest.approx(theirs / ours)
+        assert set(predicted["host"]) == {"products_ms", "attention_ms", "glue_ms"}
+    slow, fast = (result["predicted"]["host"]["glue_ms"] for result in results.values())
+    assert slow / fast == pytest.approx(1008 / 360), "NVIDIA gives these bandwidths"
+    assert "rtx4090" in run("inspect", small, "--card=voodoo", status=2).stderr
+
+
 def test_the_table_and_bad_input(small):
     shown = run("inspect", small, "--parts", "text_encoder", "--swappable", "--static", "--against", "sm86").stdout
-    assert "Fused attention       2" in shown and "Ratio" in shown and "not times" in shown
+    assert "Fused attention       2" in shown and "Ratio" in shown and "times are predicted" in shown
     for args, message in {("--against", "quick"): "--against", ("--size", "1024"): "outside 64..512"}.items():
         assert message in run("inspect", small, *OPTIONS, *args, status=2).stderr
 

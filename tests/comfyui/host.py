@@ -102,7 +102,7 @@ class Host:
 def started(source, base, cache, cloned=False):
     for folder in ("custom_nodes", "web", "output"):
         (base / folder).mkdir(parents=True, exist_ok=True)
-    for name in ("probe.py", "small_transformers.py", "streaming.py"):
+    for name in ("probe.py", "small_transformers.py", "streaming.py", "newer.py"):
         shutil.copy(Path(__file__).with_name(name), base / "custom_nodes")
     env = os.environ | {"PYTHONPATH": str(fetch.SITE), "TRT_BUILD_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
     if cloned:

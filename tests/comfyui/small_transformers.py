@@ -27,6 +27,7 @@ Z_IMAGE |= {"ffn_dim_multiplier": 2.0, "z_image_modulation": True, "time_scale":
 LTX_2 = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32, "cross_attention_dim": 64}
 LTX_2 |= {"audio_num_attention_heads": 2, "audio_attention_head_dim": 16, "audio_cross_attention_dim": 32}
 LTX_2 |= {"caption_channels": 32, "connector_num_attention_heads": 1, "connector_attention_head_dim": 32}
+LTX_2 |= {"rope_type": "split"}
 H3 = {"hidden_size": 128, "num_layers": 2, "token_refiner_num_layers": 1, "num_attention_heads": 1, "text_dim": 64}
 H3 |= {"ffn_hidden_size": 256, "time_embed_hidden_size": 64, "time_embed_dim": 64}
 SD3 = {"input_size": None, "in_channels": 16, "patch_size": 2, "depth": 2, "pos_embed_max_size": 16, "num_patches": 256}
@@ -153,8 +154,9 @@ class SharpenAttention:
 
 
 class ScaleAttention:
-    def __call__(self, attend, *args, **kwargs):
-        return attend(*args, **kwargs) * 3
+    def __call__(self, attend, query, *args, **kwargs):
+        print("OVERRIDE")
+        return attend(query * 3, *args, **kwargs) * 3
 
 
 def patched(model, patch):
@@ -175,6 +177,8 @@ def patched(model, patch):
 
     if patch == "unloaded after a step":
         model.set_model_unet_function_wrapper(unloading_after_a_step)
+    elif patch == "attention":
+        model.model_options["transformer_options"]["optimized_attention_override"] = ScaleAttention()
     elif patch == "between blocks":
         model.set_model_double_block_patch(ShiftBetweenBlocks())
     elif patch == "inside every block":

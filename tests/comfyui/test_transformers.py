@@ -42,8 +42,9 @@ def psnr(ours, theirs):
     return float(-20 * ((ours.value - theirs.value).square().mean().sqrt() / (6 * theirs.value.std())).log10())
 
 
-def assert_all_on_plans(ours, blocks, types="fp32"):
-    assert ours.status == f"{blocks} blocks ran on ONNX Runtime (the CPU's stand-in for TensorRT) in {types}."
+def assert_all_on_plans(ours, blocks, types="fp32", attention="sub_quad"):
+    runtime = "ONNX Runtime (the CPU's stand-in for TensorRT)"
+    assert ours.status == f"{blocks} blocks ran on {runtime} in {types}, with {attention} attention."
     assert ours.calls["block"] >= blocks and "torch block" not in ours.calls
 
 
@@ -60,10 +61,10 @@ def test_each_model_matches_comfyui_and_another_size_needs_no_build(host, name):
 FORMATS = {
     "int8": "int8",
     "convrot": "int8",
-    "plain fp8": "fp8",
-    "scaled fp8": "fp8",
+    "plain fp8": "fp32",
+    "scaled fp8": "fp8 and int8",
     "nvfp4": "nvfp4",
-    "convrot,scaled fp8,nvfp4": "fp8 and int8 and nvfp4",
+    "convrot,scaled fp8,nvfp4": "int8 and nvfp4",
     "mxfp8": "fp32",
 }
 
@@ -79,7 +80,7 @@ def test_a_file_runs_as_it_is_stored_with_and_without_a_lora(host, formats):
     assert psnr(*results) < LEAST_PSNR and "Building" not in results[1].log
 
 
-@pytest.mark.parametrize(("formats", "types"), [("plain fp8", "fp32 and fp8"), ("convrot", "fp32 and int8")])
+@pytest.mark.parametrize(("formats", "types"), [("plain fp8", "fp32"), ("convrot", "fp32 and int8")])
 def test_a_lora_is_not_lost_when_memory_runs_short_in_the_middle_of_a_run(host, formats, types):
     """ComfyUI then adds the LoRA at each call, and gives a dense weight where it gave a quantized one."""
     model = Node("Patched", model=Node("WithLora", model=small(formats=formats)), patch="unloaded after a step")
@@ -94,7 +95,7 @@ def test_a_lora_is_not_lost_when_memory_runs_short_in_the_middle_of_a_run(host, 
     [
         ("Wan", "", "classic", "fp32"),
         ("Wan", "", "dynamic", "fp32"),
-        ("Wan", "convrot,scaled fp8,nvfp4", "dynamic", "fp8 and int8 and nvfp4"),
+        ("Wan", "convrot,scaled fp8,nvfp4", "dynamic", "int8 and nvfp4"),
         ("H3", "", "dynamic", "fp32"),  # This model prefetches its blocks by itself.
     ],
 )
@@ -153,7 +154,6 @@ def test_easycache_skips_the_same_steps(host):
 PATCHES = {
     "between blocks": ("Wan", 0, ""),
     "around one block": ("Wan", 0, ""),
-    "attention of one block": ("Wan", 1, "ScaleAttention has replaced its attention"),
     "one layer": ("Wan", 1, "relu6 has replaced its layer ffn.1"),
     "inside every block": ("FLUX", 4, "SharpenAttention has a patch inside it (attn1_patch)"),
 }
@@ -177,6 +177,61 @@ def test_only_the_blocks_that_a_patch_touches_run_in_torch(host, patch):
     assert_all_on_plans(host.run(sample(fast(small(name)), name)), BLOCKS[name])
 
 
+@pytest.mark.parametrize(
+    ("name", "patch", "overridden"),
+    [("Wan", "attention", 2 * 2), ("Z-Image", "attention", 4), ("Wan", "attention of one block", 2)],
+)
+def test_an_attention_override_runs_between_the_plans(host, name, patch, overridden):
+    theirs, ours = (
+        host.run(sample(Node("Patched", model=node(small(name)), patch=patch), name)) for node in (plain, fast)
+    )
+    assert psnr(ours, theirs) >= 2 * LEAST_PSNR > psnr(ours, host.run(sample(small(name), name)))
+    assert ours.log.count("OVERRIDE") == theirs.log.count("OVERRIDE") == STEPS * overridden
+    assert_all_on_plans(ours, BLOCKS[name], attention="ScaleAttention" + " and sub_quad" * (patch != "attention"))
+
+
+@pytest.mark.parametrize("formats", ["", "plain fp8", "scaled fp8"])
+def test_int8_works_on_any_file_and_keeps_its_lora(host, formats):
+    model = Node("WithLora", model=small(formats=formats))
+    ours = host.run(sample(fast(model, precision="int8")))
+    assert psnr(ours, host.run(sample(model))) >= LEAST_PSNR > psnr(ours, host.run(sample(small(formats=formats))))
+    assert "int8, with" in ours.status and "Not used" not in ours.status and "torch block" not in ours.calls
+
+
+def as_newer(model, change):
+    return Node("NewerComfyUI", model=model, change=change, run=RUN)
+
+
+def test_a_newer_comfyui_gets_its_prefetching_its_memory_compiler_and_its_choice_of_attention(host):
+    def run(node):
+        model = as_newer(small("H3", copy="newer"), "today")
+        return host.run(sample(node(Node("Streamed", model=model, lora=model, loading="dynamic")), "H3"))
+
+    theirs, ours = run(plain), run(fast)
+    assert psnr(ours, theirs) >= 2 * LEAST_PSNR > psnr(ours, host.run(sample(small("H3"), "H3")))
+    assert_all_on_plans(ours, BLOCKS["H3"], attention="sparse")
+
+
+def test_a_block_that_is_given_its_attention_runs_on_plans(host):
+    theirs, ours = (host.run(sample(node(as_newer(small(copy="attn_fn"), "attn_fn")))) for node in (plain, fast))
+    assert psnr(ours, theirs) >= 2 * LEAST_PSNR
+    assert_all_on_plans(ours, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "formats", "reason"),
+    [
+        ("new format", "convrot", "its weights are in the format convrot_w4a4"),
+        ("renamed function", "", "make_prefetch_queue"),
+        ("new parameter", "", "missing a required argument: 'pool'"),
+    ],
+)
+def test_what_a_newer_comfyui_has_changed_costs_a_fallback_with_a_reason(host, change, formats, reason):
+    theirs, ours = (host.run(sample(node(as_newer(small(formats=formats), change)))) for node in (plain, fast))
+    assert ours.value.equal(theirs.value) and "block" not in ours.calls
+    assert reason in ours.status and "Building" not in ours.log
+
+
 def test_a_block_that_runs_out_of_memory_is_left_to_torch_for_that_run(host, sabotaged):
     theirs, ours = host.run(sample(small())), host.run(sample(sabotaged(fast(small()), "block memory")))
     assert ours.value.equal(theirs.value) and ours.calls["out of memory"] == 2
@@ -186,4 +241,4 @@ def test_a_block_that_runs_out_of_memory_is_left_to_torch_for_that_run(host, sab
 
 def test_settings_that_only_a_unet_has_are_named(host):
     ours = host.run(sample(fast(small(), max_size=512, precision="fp8")))
-    assert ours.calls["block"] and "Not used: max_size, precision." in ours.status and "weight_dtype" in ours.status
+    assert ours.calls["block"] and "Not used: max_size, precision." in ours.status and "int8" in ours.status

@@ -46,6 +46,7 @@ def make_module(flavor, file):
     for name in ("ILogger", "Logger", "IProgressMonitor", "IStreamWriter"):
         setattr(module, name, getattr(real, name))
     enums = [
+        "MemoryPoolType",
         "NetworkDefinitionCreationFlag",
         "PreviewFeature",
         "TensorFormat",

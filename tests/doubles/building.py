@@ -13,7 +13,7 @@ import tensorrt_rtx_bindings as real
 
 from tests.doubles.bindings import Strict
 from tests.doubles.build_log import Listing
-from tests.doubles.machine import note, state
+from tests.doubles.machine import memory_of, note, state
 
 
 class Forward:
@@ -106,7 +106,10 @@ class Builder(Forward):
         return Strict(self.flavor, "INetworkDefinition", network)
 
     def create_builder_config(self):
+        """The workspace limit defaults to the device's memory."""
         config = Config(self.inner.create_builder_config(), flavor=self.flavor, record={})
+        if state()["gpus"]:
+            config.set_memory_pool_limit(real.MemoryPoolType.WORKSPACE, memory_of(state()["gpus"][0]))
         return Strict(self.flavor, "IBuilderConfig", config)
 
     def create_optimization_profile(self):
@@ -115,6 +118,7 @@ class Builder(Forward):
     def build_serialized_network_to_stream(self, network, config, writer):
         network, config, tee = network._inner, config._inner, Tee(writer)
         note("build", config.builder_optimization_level)
+        note("workspace", config.get_memory_pool_limit(real.MemoryPoolType.WORKSPACE))
         if self.misbehave(state()["fault"], writer):
             return False
         config.inner.profiling_verbosity = real.ProfilingVerbosity.DETAILED

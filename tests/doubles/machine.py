@@ -21,6 +21,10 @@ def state():
     return json.loads(Path(os.environ["PRETEND_MACHINE"]).read_text())
 
 
+def memory_of(gpu):
+    return gpu.get("gib", 24) * 2**30
+
+
 def note(*call):
     """Record a call, from any process, for the test to look at."""
     with open(os.environ["PRETEND_MACHINE"] + ".calls", "a") as file:

@@ -172,6 +172,8 @@ def install(module, assign):
         return tensor
 
     def for_a_call(self, shape, dtype):
+        if state()["fault"] == "no working memory":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         tensor = tracked(self, shape, dtype)
         for_one_call.add(tensor.data_ptr())
         return tensor

@@ -27,10 +27,8 @@ def test_plans_are_real_and_described(built, swappable):
         plan = engine.path.read_bytes()
         assert plan[:4] == b"vtrt" and int.from_bytes(plan[16:24], "little") == len(plan) == engine.size
         assert engine.activation_bytes > 0 and engine.swappable == swappable
-        assert (
-            sorted(name for weight in engine.weight_inputs for name in weight.sources)
-            == sorted(engine.network.weights()) * swappable
-        )
+        sources = {name for weight in engine.weight_inputs for name in weight.sources}
+        assert sorted(sources) == sorted(engine.network.weights()) * swappable
 
 
 def test_a_second_fine_tune_needs_no_export_and_reuses_the_vae(store, model, make_model, capfd):

@@ -75,7 +75,7 @@ def test_every_field_of_a_spec_is_accounted_for():
 
 
 def test_forms_of_one_graph_have_keys_of_their_own(model):
-    forms = [{}, {"split_weights": True}, {"precision": "fp8"}, {"precision": "int8"}]
+    forms = [{}, {"split_weights": False}, {"precision": "fp8"}, {"precision": "int8"}]
     unets = [jobs(model, swappable=True, gpu="sm89", **each)["unet"] for each in forms]
     assert len({job.key.id for job in unets}) == 4 and len({job.graph_key.id for job in unets}) == 1
 

@@ -23,5 +23,5 @@ def _compile(report, job, scratch):
 
     plan = prepare_graph(job, scratch, {})
     weights = {} if job.swappable else _stand_in_weights(job)
-    compilation = Compilation(plan, scratch / GRAPH_FILE, weights, job.optimization_level, True)
+    compilation = Compilation(plan, scratch / GRAPH_FILE, weights, job.optimization_level, job.workspace_limit, True)
     return compile_plan(compilation, scratch / PLAN_FILE, report).activation_bytes

@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 import engine_builder as eb
 from engine_builder.bench.numerics import compare_with_torch
+from engine_builder.networks.layer_format import LayerFormat
 from engine_builder.runtime.reference import example_inputs
 from engine_builder.weights.quantize import quantize_rows
 from tests.support.command import run_here
@@ -64,7 +65,7 @@ def test_an_fp8_file_keeps_its_values(shared, tmp_path, scaled):
     save_file(tensors | {"scaled_fp8": torch.zeros(0)} if scaled else tensors, tmp_path / "fp8.safetensors")
     checkpoint = opened(tmp_path / "fp8.safetensors", parts="transformer")
     weight = checkpoint.weights["transformer"]["transformer_blocks.1.attn.to_k.weight"]
-    values, scales = quantize_rows("k", weight, "fp8")
+    values, scales = quantize_rows("k", weight, LayerFormat("fp8"))
     layer = "double_blocks.1.img_attn.qkv"
     expected = tensors[f"{layer}.weight"].float()[256:512] * tensors.get(f"{layer}.scale_weight", 1)
     assert torch.equal(values.float() * scales[:, None], expected) and not checkpoint.warnings
@@ -74,8 +75,9 @@ def test_an_fp8_file_keeps_its_values(shared, tmp_path, scaled):
 def test_the_kernels_are_in_8_bits_and_none_expands_a_weight(shared):
     words = ("--parts=transformer", "--gpu=sm89", "--swappable", "--static", "--precision=fp8", "--against=int8,baked")
     counted = run_here("inspect", folder_of(shared, "dev"), *words)
-    for each in (counted["parts"]["transformer"], counted["against"]["transformer"]):
-        assert 0.95 < each["flops_in_8_bits"] / each["linear_flops"] < 1
+    fp8, int8 = counted["parts"]["transformer"], counted["against"]["transformer"]
+    for each in (fp8, int8):
+        assert 0.95 < each["flops_in_8_bits"] / fp8["linear_flops"] < 1  # In int8, the rotations are products too.
         assert (each["fused_attention"], each["unfused_attention"], each["weight_copies"]) == (4, 0, 0)
 
 

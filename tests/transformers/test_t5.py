@@ -7,6 +7,7 @@ import transformers
 
 from engine_builder.bench.numerics import ERROR_LIMITS
 from engine_builder.networks.language import T5
+from engine_builder.networks.layer_format import own_format
 from engine_builder.runtime.onnx_runner import as_onnx_input, make_onnx_session
 from engine_builder.stages.export_sketch import draw
 from engine_builder.stages.tune import tune
@@ -59,7 +60,9 @@ def test_the_limits_of_quantization_hold_on_trained_weights(real, folder, tmp_pa
     for weight in tune(tmp_path / "graph.onnx", network, swappable=True, quantization=form):
         (name,) = weight.sources
         value = (
-            quantize_rows(name, stored[name], form)[weight.form == "scale"]
+            quantize_rows(name, stored[name], own_format(form, module.state_dict()[name].shape[1]))[
+                weight.form == "scale"
+            ]
             if weight.form
             else module.state_dict()[name]
         )

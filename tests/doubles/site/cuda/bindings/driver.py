@@ -1,8 +1,14 @@
 """The driver API returns a tuple: a status, then any value."""
 
-from tests.doubles.machine import note, state
+import enum
+
+from tests.doubles.machine import memory_of, note, state
 
 current_context = None
+
+
+class CUresult(enum.IntEnum):
+    CUDA_ERROR_OUT_OF_MEMORY = 2
 
 
 class CUdevice_attribute:
@@ -37,10 +43,12 @@ def cuDeviceGetAttribute(attribute, device):
 
 
 def cuDeviceTotalMem(device):
-    return 0, 24 * 2**30
+    return 0, memory_of(device)
 
 
 def cuDevicePrimaryCtxRetain(device):
+    if state()["fault"] == "full card":  # A context takes hundreds of MB.
+        return CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
     return 0, device
 
 
