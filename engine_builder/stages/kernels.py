@@ -131,7 +131,8 @@ def _arithmetic(
     gives_result = [pair for pair in pairs if math.prod(result) % (pair[0][0][-2] * pair[1][0][-1]) == 0]
     if not pairs:
         return 0, ""
-    left, right = max(gives_result or pairs, key=lambda pair: pair[0][0][-1])
+    # The bias of a square layer would also do as its left factor, but it has fewer rows.
+    left, right = max(gives_result or pairs, key=lambda pair: (pair[0][0][-1], math.prod(pair[0][0])))
     # Several layers that read one tensor may be one kernel, and a gate halves what it writes.
     weights = [
         shape for shape, dtype in matrices if (shape[-2], dtype) == (left[0][-1], right[1]) and shape is not left[0]

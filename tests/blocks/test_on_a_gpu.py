@@ -113,6 +113,7 @@ def attending(block, x):
 
 
 def test_a_verdict_holds_for_one_size_and_one_attention_and_comes_from_the_second_pass(machine, on_gpu, monkeypatch):
+    monkeypatch.setattr("engine_builder.blocks.plans._CLEAR_LOSS", 0)  # So small a block is predicted to lose.
     model = stack_of(attending)
     handle = on_gpu(model)
     machine.set(milliseconds={"plan": 3.0, "torch": 2.0})
@@ -121,7 +122,7 @@ def test_a_verdict_holds_for_one_size_and_one_attention_and_comes_from_the_secon
 
     machine.set(milliseconds={"plan": 1.0, "torch": 2.0})
     assert row_after(handle, model, noise(2, 6, 32), noise(2, 6, 32)).runs_on == "torch"
-    assert row_after(handle, model, noise(2, 70, 32), noise(2, 70, 32)).runs_on == "tensorrt", handle.report()
+    assert row_after(handle, model, noise(2, 70, 32), noise(2, 70, 32)).runs_on == "tensorrt"
 
     def sage(*args, sdpa=torch.nn.functional.scaled_dot_product_attention):
         return sdpa(*args)

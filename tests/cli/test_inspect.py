@@ -109,6 +109,15 @@ def test_the_parser_on_a_recorded_log():
     assert round(sum(kernel.bytes for kernel in kernels) / 1e6) == 1279
 
 
+def test_the_bias_of_a_square_layer_is_not_taken_for_its_input():
+    def tensors(*shapes):
+        return ", ".join(f"{{ Name: t, Dimensions: [{shape}], Datatype: Half }}" for shape in shapes)
+
+    inputs, outputs = tensors("1,5120", "32760,5120", "5120,5120"), tensors("32760,5120")
+    log = f"Name: __myl_FcAdd_myl0_8, LayerType: runtime_fusion, Inputs: [ {inputs}], Outputs: [ {outputs}]"
+    assert [kernel.flops for kernel in read_kernels(log)] == [2 * 32760 * 5120 * 5120]
+
+
 @pytest.mark.parametrize("log", ["", "Layers:\nconv_in\nconv_out", "Layers:\nName: a, LayerType: kgen, In: []"])
 def test_a_log_in_another_form_is_named(log):
     with pytest.raises(eb.BuildError, match="does not list its kernels in a form"):

@@ -81,10 +81,15 @@ def test_a_hub_model_runs_on_the_plans_that_were_built_ahead_with_the_pipelines_
     ours = generating.generate(*arguments)
     assert hub.requests == 0 and "warning" not in ours.messages
     assert (ours.settings["steps"], ours.settings["guidance"], ours.settings["true_cfg_scale"]) == (50, None, 1)
+    # Over 50 steps in bf16, diffusers' own rounding depends on the CPU, and costs more than is allowed here.
+    in_fp32 = generating.generate(*arguments[:-1], "--precision=fp32")
+    expected = stock(qwen)(PROMPT, width=96, height=64, generator=torch.Generator().manual_seed(5))
+    assert psnr(in_fp32.image, expected.images[0]) >= LEAST_PSNR
+    in_few_steps = generating.generate(*arguments, "--steps=2")
     expected = stock(qwen, dtype=torch.bfloat16)(
-        PROMPT, width=96, height=64, generator=torch.Generator().manual_seed(5)
+        PROMPT, width=96, height=64, num_inference_steps=2, generator=torch.Generator().manual_seed(5)
     )
-    assert psnr(ours.image, expected.images[0]) >= LEAST_PSNR
+    assert psnr(in_few_steps.image, expected.images[0]) >= LEAST_PSNR
 
 
 @pytest.mark.slow

@@ -11,7 +11,12 @@ from tests.support.stages import small_spec, tuned_graphs
 from tests.support.transformers import folder_of
 from tests.transformers.test_images import PARTS, RANGES
 
-FINGERPRINTS = {(1, 1): "7f7acba55c4b3f03", (1, 2): "31bfdeb6983d0504", (1, 3): "68490d6d54058f30"}
+FINGERPRINTS = {
+    (1, 1): "7f7acba55c4b3f03",
+    (1, 2): "31bfdeb6983d0504",
+    (1, 3): "68490d6d54058f30",
+    (1, 4): "8944a87eb909b396",
+}
 """By graph and plan revision. Add a line for a new revision; never change one that was released."""
 
 
@@ -93,6 +98,15 @@ OTHER_FINGERPRINTS = {
         "fp32": "59353fcdd6fac92c",
         "bf16": "3c45820c2a320f61",
     },
+    (1, 4): {
+        "SD 2 with a ControlNet": "67ff4bb97bdf2076",
+        "SDXL": "a39523f7a688fd0c",
+        "SDXL, swappable": "893e7604f8cfdb87",
+        "SDXL with a ControlNet, swappable": "403d8928547aab82",
+        "inpainting": "7574ed67bdac440c",
+        "fp32": "59353fcdd6fac92c",
+        "bf16": "3c45820c2a320f61",
+    },
 }
 
 
@@ -126,6 +140,13 @@ TRANSFORMER_FINGERPRINTS = {
         "medium": "5455536c63d1fc59",
         "large": "798acde44f50bcb7",
         "klein": "387bbeabbb6a1a58",
+    },
+    (1, 4): {
+        "dev": "df60a9896dc9bc01",
+        "schnell": "627a16bf2b96ce0e",
+        "medium": "9c491567d2b57df4",
+        "large": "beb805c07c0b6b6f",
+        "klein": "a42bea1b3fa91f24",
     },
 }
 
