@@ -1,16 +1,45 @@
 """Keep the captures of one class of block, so that all its layers share them."""
 
-from collections.abc import Hashable
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 from engine_builder.capture.arguments import differing_argument
-from engine_builder.capture.capture import BlockCall, Capture, baked_into_graph, capture
+from engine_builder.capture.capture import BlockCall, Capture, baked_into_graph, capture, new_reads
+from engine_builder.capture.reading import Reading, Reads
 from engine_builder.capture.shape_rules import Fit
+from engine_builder.capture.watch import Watch
 from engine_builder.core.errors import CaptureError
 from engine_builder.core.events import Reporter
 
 MAX_CAPTURES = 16
-"""The most graphs that are captured for one set of layers and weights, since each takes seconds."""
+"""The most graphs that are captured for one set of layers and weights, and the most attempts that may fail."""
 MAX_REMEMBERED_SHAPES = 64
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class Found(NamedTuple):
+    """A capture that is right for a call of one layer, for as long as ``reading.watch`` is current."""
+
+    capture: Capture
+    fit: Fit
+    reading: Reading
+
+
+class NoCaptureError(CaptureError):
+    """A layer has no capture, and another attempt is useless for as long as ``watch`` is current."""
+
+    def __init__(self, reason: str, watch: Watch) -> None:
+        super().__init__(reason)
+        self.watch = watch
+
+
+class _Failure(NamedTuple):
+    kind_of_call: Hashable
+    reads: Reads
+    values_read: list[tuple[Any, Hashable]]
+    reason: str
 
 
 class Captures:
@@ -20,31 +49,46 @@ class Captures:
         self.name = name
         self._report = report
         self._captures: list[tuple[BlockCall, Capture]] = []
-        self._failures: dict[Hashable, str] = {}
+        self._failures: list[_Failure] = []
         self._fits: dict[Hashable, Fit | None] = {}
 
-    def find_or_capture(self, call: BlockCall) -> tuple[Capture, Fit]:
+    def find_or_capture(self, call: BlockCall) -> Found:
         """Return a graph that is right for the call. Raise ``CaptureError`` if none can be had."""
+        baked = baked_into_graph(call)
         for _, known in self._captures:
-            if known.was_made_for(call) and (fit := self._fit(known, call)):
-                return known, fit
-        failure_key = _failure_key(call)
-        if failure_key in self._failures:
-            raise CaptureError(self._failures[failure_key])
+            if known.baked == baked and (fit := self._fit(known, call)):
+                reading = Reading(call.state, known.reads)
+                if reading.values == known.values_read:
+                    return Found(known, fit, reading)
+        failures = [failure for failure in self._failures if failure.kind_of_call == _kind_of(call)]
+        for failure in failures:
+            reading = Reading(call.state, failure.reads, is_rough=True)
+            if reading.values == failure.values_read or len(failures) >= MAX_CAPTURES:
+                raise NoCaptureError(failure.reason, reading.watch)
         self._check_limit(call)
-        self._report("started", self.name, "export")
-        try:
-            new = capture(call)
-        except CaptureError as error:
-            self._failures[failure_key] = str(error)
-            self._report("finished", self.name, "export")
-            raise
+        reads = new_reads(call)
+        with self._capturing():
+            try:
+                new = capture(call, reads, self._report.check)
+            except CaptureError as error:
+                reading = Reading(call.state, reads, is_rough=True)
+                self._failures.append(_Failure(_kind_of(call), reads, reading.values, str(error)))
+                self._report("finished", self.name, "export")
+                raise NoCaptureError(str(error), reading.watch) from error
         # Only the call's description is kept. Its state would keep the layers of an unloaded LoRA alive.
         self._captures.append((call._replace(state=None), new))  # type: ignore[arg-type]
         self._report("finished", self.name, "export")
-        fit = self._fit(new, call)
-        assert fit is not None
-        return new, fit
+        return self.find_or_capture(call)
+
+    @contextlib.contextmanager
+    def _capturing(self) -> Iterator[None]:
+        while not _ONE_AT_A_TIME.acquire(timeout=0.1):
+            self._report.check()
+        try:
+            self._report("started", self.name, "export")
+            yield
+        finally:
+            _ONE_AT_A_TIME.release()
 
     def _fit(self, known: Capture, call: BlockCall) -> Fit | None:
         key = (id(known), tuple(call.leaves))
@@ -55,15 +99,18 @@ class Captures:
         return self._fits[key]
 
     def _check_limit(self, call: BlockCall) -> None:
-        earlier = [known for known, _ in self._captures if known.weights == call.weights]
-        if len(earlier) >= MAX_CAPTURES:
-            argument = differing_argument(call.parameter_names, earlier[-1].structure, call.structure)
-            subject = f"its argument {argument}" if argument else "one of its settings or shapes"
-            raise CaptureError(f"{subject} keeps changing, and each value needs a plan of its own")
+        earlier = [(known, captured) for known, captured in self._captures if known.weights == call.weights]
+        if len(earlier) < MAX_CAPTURES:
+            return
+        last_call, last = earlier[-1]
+        reading = Reading(call.state, last.reads)
+        changed = (now[0] for now, then in zip(reading.values, last.values_read, strict=False) if now != then)
+        argument = differing_argument(call.parameter_names, last_call.structure, call.structure)
+        subject = f"its argument {argument}" if argument else next(changed, "one of its shapes")
+        raise NoCaptureError(f"{subject} keeps changing, and each value needs a plan of its own", reading.watch)
 
 
-def _failure_key(call: BlockCall) -> Hashable:
-    """Return what decides whether a capture fails. Whole numbers are left out, since one may be the layer's index."""
-    settings = [item for item in call.state.settings.items() if not (isinstance(item[1], tuple) and int in item[1][:1])]
+def _kind_of(call: BlockCall) -> Hashable:
+    """A capture that has failed would fail at other lengths too."""
     leaf_types = [None if isinstance(leaf, int) else (leaf.dtype, len(leaf.shape)) for leaf in call.leaves]
-    return baked_into_graph(call), tuple(settings), tuple(leaf_types)
+    return baked_into_graph(call), tuple(leaf_types)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,14 +16,13 @@ from engine_builder.capture.attention import HostValue, active_diffusers_backend
 from engine_builder.capture.capture import BlockCall, Capture
 from engine_builder.capture.module_state import ModuleState, weight_name
 from engine_builder.capture.steps import Submodule
-from engine_builder.capture.tracing import LeafForm, TensorForm
+from engine_builder.capture.tracing import PLAIN_TENSORS, LeafForm, TensorForm
 from engine_builder.core.errors import CaptureError
 
 Run = Callable[[Sequence[Any]], list[torch.Tensor]]
 """This runs a plan, given the weight for each place in ``state.weights`` that the plan reads."""
 WeightAccess = Callable[[Run], list[torch.Tensor]]
 """This brings in a block's weights, calls the ``Run`` with them, and lets them go again."""
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class HostBlock:
@@ -30,11 +30,10 @@ class HostBlock:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
-        self.own_forward: Callable[..., Any] = type(module).forward.__get__(module)
-        parameters = inspect.signature(self.own_forward).parameters.values()
-        self.parameter_names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+        self.parameter_names = _parameter_names(type(module).forward)
         self._state: ModuleState | None = None
-        self._places: list[tuple[dict[str, Any], str]] = []
+        self._holders: list[dict[str, Any]] = []
+        self._keys: list[str] = []
         self._weight_forms: list[Any] = []
 
     @property
@@ -49,7 +48,7 @@ class HostBlock:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the block's own computation, inside any hooks."""
-        return self.own_forward(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flattened:
         return flatten_call(self.parameter_names, args, kwargs)
@@ -74,29 +73,28 @@ class HostBlock:
         """Return the context for all that is done only once: capturing, loading, comparing and timing."""
         return contextlib.nullcontext()
 
-    def refresh(self) -> bool:
-        """Describe the block anew if more than its weights' values has changed, and say whether it has."""
-        if self._state is not None and self._state.is_current():
-            try:
-                if self._read_weight_forms() == self._weight_forms:
-                    return False
-            except KeyError:  # A weight has been deleted.
-                pass
-        self._state = self._describe()
-        self._places = [(slot.holder, slot.key) for slot in self._state.weights]
-        self._weight_forms = self._read_weight_forms()
-        return True
+    def is_as_described(self) -> bool:
+        """Say whether nothing but the values of its weights has changed. Its settings are watched for each capture."""
+        if self._state is None:
+            return False
+        try:
+            return self._state.watch.is_current() and self._read_weight_forms() == self._weight_forms
+        except (AttributeError, KeyError):  # A weight has been deleted, or has been replaced by a number.
+            return False
 
-    def _describe(self) -> ModuleState:
-        state = ModuleState(self.module)
-        for layer in list(state.modules.values())[1:]:
-            if registry := vars(layer).get("_diffusers_hook"):
-                state.watch(registry.hooks)
-        return state
+    def describe(self) -> None:
+        self.parameter_names = _parameter_names(type(self.module).forward)
+        self._state = self._new_state()
+        self._holders = [slot.holder for slot in self._state.weights]
+        self._keys = [slot.key for slot in self._state.weights]
+        self._weight_forms = self._read_weight_forms()
+
+    def _new_state(self) -> ModuleState:
+        return ModuleState(self.module)
 
     def weights(self) -> list[Any]:
         """Return what lies in each of the places in ``state.weights``."""
-        return [holder[key] for holder, key in self._places]
+        return list(map(operator.getitem, self._holders, self._keys))
 
     def _read_weight_forms(self) -> list[Any]:
         return [None if weight is None else (type(weight), weight.dtype, weight.shape) for weight in self.weights()]
@@ -143,9 +141,15 @@ class HostBlock:
                 hook.post_forward(layer, None)
 
 
+@functools.lru_cache(256)
+def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+    _self, *parameters = inspect.signature(forward).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+
+
 def leaf_form(leaf: Any) -> LeafForm:
     if isinstance(leaf, int):
         return leaf
-    if type(leaf) not in PLAIN_TENSORS or leaf.is_nested or leaf.is_sparse:
+    if type(leaf) not in PLAIN_TENSORS or leaf.is_nested or leaf.layout != torch.strided:
         raise CaptureError(f"one of its arguments is a special kind of tensor ({type(leaf).__name__})")
     return TensorForm(leaf.dtype, tuple(leaf.shape))

@@ -1,12 +1,16 @@
 """Gather what the layers of one class of block have in common: their captures, and what has become of their calls."""
 
 import threading
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from engine_builder.blocks.captures import Captures
 from engine_builder.blocks.plans import Choice, Plans
 from engine_builder.core.events import Reporter
+
+KINDS: "weakref.WeakValueDictionary[int, Kind]" = weakref.WeakValueDictionary()
+"""Each kind by its number."""
 
 
 @dataclass(eq=False)
@@ -46,6 +50,8 @@ class Kind:
         self.layer_count = 0
         self.outcomes: dict[Hashable, Outcome] = {}
         self._report = report
+        self.number = id(self)
+        KINDS[self.number] = self
 
     def outcome_of(self, layer: object, choice: Choice, replacing: Outcome | None = None) -> Outcome:
         """Return the outcome of a choice. It takes over the calls of one whose plan has lost.

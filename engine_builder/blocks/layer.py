@@ -1,20 +1,21 @@
 """The function that takes the place of one block's ``forward``. It sends each call to plans, or else to torch."""
 
-import contextlib
-import copy
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 
+from engine_builder.blocks.captures import NoCaptureError
 from engine_builder.blocks.host_block import HostBlock
 from engine_builder.blocks.kinds import Kind, Outcome
 from engine_builder.blocks.loading import RETRY_SECONDS, in_one_line
+from engine_builder.blocks.modes import check_modes, note_compiling
 from engine_builder.blocks.plans import Choice
 from engine_builder.blocks.route import Route, deliver, device_of
 from engine_builder.blocks.trial import run_on_trial
 from engine_builder.capture.arguments import Flattened
+from engine_builder.capture.watch import Watch
 from engine_builder.core.errors import CancelledError, CaptureError, Error, is_out_of_memory
 
 _MAX_ROUTES = 32
@@ -27,6 +28,12 @@ class Decision(NamedTuple):
     route: Route | None
     outcome: Outcome
     retry_at: float
+    watch: Watch
+    """All that the block's code has read. The decision holds only while that is as it was."""
+
+    @property
+    def is_out_of_date(self) -> bool:
+        return not self.watch.is_current() or self.has_lost or (not self.route and time.monotonic() > self.retry_at)
 
     @property
     def has_lost(self) -> bool:
@@ -39,15 +46,6 @@ def _reason_of(error: Exception) -> str:
     return f"its host works in a way that trt-build does not know ({type(error).__name__}: {in_one_line(error)})"
 
 
-@contextlib.contextmanager
-def _reading_the_host() -> Iterator[None]:
-    """A host may change any of its private names, and torch can run the block all the same."""
-    try:
-        yield
-    except Exception as error:
-        raise CaptureError(_reason_of(error)) from error
-
-
 class Layer:
     """One block of the host's model. Every call checks that its plans still stand for the block and its arguments."""
 
@@ -55,26 +53,40 @@ class Layer:
         self.block = block
         self.kind = kind
         self.is_active = True
-        self.__wrapped__ = block.own_forward  # This gives ``inspect.signature`` the block's own parameters.
+        self.__wrapped__ = type(block.module).forward.__get__(block.module)  # ``inspect.signature`` reads this.
         self._decisions: dict[Hashable, Decision] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_active:
+            return type(self.block.module).forward(self.block.module, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            note_compiling(self.kind.number)
+            return type(self.block.module).forward(self.block.module, *args, **kwargs)
+        return self._serve_uncompiled(args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _serve_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._serve(args, kwargs)
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         block = self.block
-        if not self.is_active or torch.compiler.is_compiling():
-            return block.forward(*args, **kwargs)
         try:
-            call = block.flatten(args, kwargs)
-            if block.refresh():
+            if not block.is_as_described():
+                block.describe()
                 self._decisions.clear()
-            self._check_modes(call)
+            call = block.flatten(args, kwargs)
+            check_modes(call.leaves, block.weights)
+            forms = [
+                each if type(each) is int else (type(each), each.layout, each.dtype, each.shape, each.device)
+                for each in call.leaves
+            ]
+            key = (call.structure, block.attention_settings(), torch.get_default_dtype(), *forms)
+            decision = self._decisions.get(key)
         except Exception as error:
             self._count_in_torch(self.kind.outcome_of(self, Choice(reason=_reason_of(error))))
             return block.forward(*args, **kwargs)
 
-        forms = [leaf if type(leaf) is int else (leaf.dtype, leaf.shape, leaf.device) for leaf in call.leaves]
-        key = (call.structure, block.attention_settings(), *forms)
-        decision = self._decisions.get(key)
-        if decision is None or decision.has_lost or (decision.route is None and time.monotonic() > decision.retry_at):
+        if decision is None or decision.is_out_of_date:
             decision = self._decide(key, call)
         failure = None
         while route := decision.route:
@@ -102,36 +114,34 @@ class Layer:
     def _count_in_torch(self, outcome: Outcome) -> None:
         outcome.calls += 1
 
-    def _check_modes(self, call: Flattened) -> None:
-        """Raise ``CaptureError`` if torch is in a mode in which the block does more than its plan."""
-        if torch.is_grad_enabled():
-            tensors = [tensor for tensor in (*call.leaves, *self.block.weights()) if isinstance(tensor, torch.Tensor)]
-            if any(tensor.requires_grad for tensor in tensors):
-                raise CaptureError("a plan computes no gradients, and this call is not under torch.no_grad()")
-        if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
-            raise CaptureError("it is called under torch.autocast, which chooses other types than a plan has")
-
     def _decide(self, key: Hashable, call: Flattened) -> Decision:
         block, kind = self.block, self.kind
         earlier = self._decisions.get(key)
         if len(self._decisions) >= _MAX_ROUTES:
             self._decisions.clear()
         route = None
+        watch = Watch()
         with kind.lock, block.setting_up():
             try:
-                with _reading_the_host():
-                    described = block.describe_call(call)
-                capture, fit = kind.captures.find_or_capture(described)
-                with _reading_the_host():
-                    attention = block.describe_attention(capture)
-                choice = kind.plans.choose(kind.name, described, capture, fit.axes, device_of(call), attention)
+                if earlier and not earlier.watch.is_current():  # A setting may have become a weight.
+                    block.describe()
+                    self._decisions.clear()
+                described = block.describe_call(call)
+                found = kind.captures.find_or_capture(described)
+                watch = found.reading.watch
+                attention = block.describe_attention(found.capture)
+                choice = kind.plans.choose(
+                    kind.name, described, found.capture, found.fit.axes, device_of(call), attention
+                )
                 if choice.plan and choice.timing and not choice.reason:
-                    with _reading_the_host():
-                        route = Route(block, fit, choice.plan, choice.timing, call)
-            except CaptureError as error:
-                choice = Choice(reason=str(error))
+                    route = Route(block, found, choice.plan, choice.timing, call)
+            except (CancelledError, Warning):
+                raise
+            except Exception as error:  # A host may change any of its private names, and torch can run it all the same.
+                choice = Choice(reason=_reason_of(error))
+                watch = error.watch if isinstance(error, NoCaptureError) else watch
             outcome = kind.outcome_of(self, choice, earlier.outcome if earlier and earlier.has_lost else None)
-            self._decisions[key] = Decision(route, outcome, choice.retry_at)
+            self._decisions[key] = Decision(route, outcome, choice.retry_at, watch)
             return self._decisions[key]
 
     def _run(self, route: Route, call: Flattened) -> Any:
@@ -154,10 +164,9 @@ class Layer:
         outcome = self.kind.outcome_of(
             self, Choice(reason=reason), None if decision.outcome.calls else decision.outcome
         )
-        self._decisions[key] = Decision(None, outcome, time.monotonic() + RETRY_SECONDS)
+        self._decisions[key] = Decision(None, outcome, time.monotonic() + RETRY_SECONDS, decision.watch)
         return self._decisions[key]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A copy of the model gets its own ``forward`` back, since a plan is bound to the original's weights."""
-        module = copy.deepcopy(self.block.module, memo)
-        return type(module).forward.__get__(module)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, or a pickled one, gets its own ``forward`` back. A plan is bound to the original."""
+        return getattr, (self.block.module, "forward")

@@ -96,7 +96,7 @@ class Rehearsal:
         return deliver(capture.effects, call, outputs)
 
     def _add_call(self, block: HostBlock, call: Flattened) -> tuple[Capture, dict[str, int]]:
-        block.refresh()
+        block.describe()
         described = block.describe_call(call)
         if quantization := split_precision(self._spec.precision).quantization:
             formats = {
@@ -105,7 +105,7 @@ class Rehearsal:
             }
             described = described._replace(formats=formats)
         captures = self._captures[type(block.module)]
-        capture, fit = captures.find_or_capture(described)
+        capture, fit, _ = captures.find_or_capture(described)
         capture.shape_rules.check_fits_tensorrt(fit.axes)
         for card in cards_served_by(self.target, self._spec.device):
             for form in forms_of(capture, described, fit.axes, card):

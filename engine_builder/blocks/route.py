@@ -6,20 +6,21 @@ from typing import Any
 
 import torch
 
+from engine_builder.blocks.captures import Found
 from engine_builder.blocks.host_block import HostBlock
 from engine_builder.blocks.loading import BlockPlan
 from engine_builder.blocks.plans import Timing
 from engine_builder.blocks.schedule import Attend, attend_in_the_host
-from engine_builder.capture.arguments import Flattened, unflatten
-from engine_builder.capture.shape_rules import Fit
+from engine_builder.capture.arguments import Flattened, entries_of, unflatten
 from engine_builder.capture.tracing import Effects
+from engine_builder.core.errors import CaptureError
 
 
 class Route:
     """All that can be worked out once for the calls of one layer that have the same shapes."""
 
-    def __init__(self, block: HostBlock, fit: Fit, plan: BlockPlan, timing: Timing, call: Flattened) -> None:
-        self.capture = plan.form.capture
+    def __init__(self, block: HostBlock, found: Found, plan: BlockPlan, timing: Timing, call: Flattened) -> None:
+        self.capture, fit, reading = found
         self.plan = plan
         self.timing = timing
         self.calls = 0
@@ -30,6 +31,7 @@ class Route:
         self._with_weights = block.weight_access(self.capture)
         self._modules = block.state.modules
         self._scale_places = [(slot.holder, slot.key) for slot in block.state.lora_scales]
+        self._held = [reading.tensors[place] for place in self.capture.held]
         self.kind_of_call = (frozenset(axis for axis, length in fit.axes.items() if length == 1), fit.broadcast_leaves)
         """Code may treat a length of 1 in its own way, which tracing does not see. Each such case is compared."""
         self._special_leaves = [
@@ -43,6 +45,8 @@ class Route:
     def run(self, leaves: Sequence[Any], attend: Attend = attend_in_the_host) -> list[torch.Tensor]:
         """Run the plans on a call's leaves and on the layer's weights as they are now."""
         inputs = list(leaves)
+        for index, _ in self.capture.effects.overwritten:
+            _check_lies_apart(inputs[index], [*inputs[:index], *inputs[index + 1 :], *self._held])
         for index, rows in self._special_leaves:
             leaf = inputs[index].to(self._device)
             leaf = torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
@@ -56,8 +60,24 @@ class Route:
     def _run_with(self, inputs: list[Any], attend: Attend, weights: Sequence[Any]) -> list[torch.Tensor]:
         inputs += weights
         if self._scale_places:
-            inputs.append(_lora_scales(tuple([holder[key] for holder, key in self._scale_places]), self._device))
+            inputs.append(_lora_scales([holder[key] for holder, key in self._scale_places], self._device))
+        inputs += [tensor.to(self._device) for tensor in self._held]
         return self._schedule.run(inputs, self._modules, attend)
+
+
+def _check_lies_apart(written: torch.Tensor, others: list[Any]) -> None:
+    """A plan reads all its inputs before it writes, and torch may not."""
+    start, end = _extent(written)
+    for other in others:
+        if not isinstance(other, int) and other.device == written.device:
+            other_start, other_end = _extent(other)
+            if start < other_end and other_start < end:
+                raise CaptureError("it changes an argument that shares its memory with another")
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def device_of(call: Flattened) -> torch.device:
@@ -66,8 +86,15 @@ def device_of(call: Flattened) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
+def _lora_scales(scales: list[Any], device: torch.device) -> torch.Tensor:
+    """For hot swapping, PEFT keeps them in tensors that it changes in place."""
+    if torch.Tensor in map(type, scales):
+        return torch.stack([torch.as_tensor(scale, dtype=torch.float32, device=device) for scale in scales])
+    return _fixed_scales(tuple(scales), device)
+
+
 @functools.lru_cache(16)
-def _lora_scales(scales: tuple[float, ...], device: torch.device) -> torch.Tensor:
+def _fixed_scales(scales: tuple[float, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(scales, dtype=torch.float32, device=device)
 
 
@@ -76,7 +103,7 @@ def deliver(effects: Effects, call: Flattened, outputs: list[torch.Tensor]) -> A
     tensors = call.leaves + outputs
     for leaf_index, source in effects.overwritten:
         call.leaves[leaf_index].copy_(tensors[source])
-    result, stored_values = unflatten(effects.structure, iter([tensors[source] for source in effects.sources]))
-    for (mapping_index, key), value in zip(effects.stores, stored_values, strict=True):
-        call.mappings[mapping_index][key] = value
+    result, stored_values = unflatten(effects.structure, map(tensors.__getitem__, effects.sources), [*call.objects])
+    for (index, key), value in zip(effects.stores, stored_values, strict=True):
+        entries_of(call.objects[index])[key] = value
     return result

@@ -17,7 +17,7 @@ from engine_builder.blocks.host_block import HostBlock
 from engine_builder.blocks.route import Route
 from engine_builder.blocks.schedule import attend_in_the_host
 from engine_builder.blocks.verdicts import Stopwatch, Times, Verdict, time_both
-from engine_builder.capture.arguments import Entries, Flattened, unflatten
+from engine_builder.capture.arguments import Flattened, entries_of, unflatten
 from engine_builder.capture.attention import AttentionFunction, intercepting
 from engine_builder.capture.steps import Attention
 
@@ -139,10 +139,11 @@ def _run_block_on_copies(block: HostBlock, route: Route, call: Flattened) -> lis
     """Return all that the block gives back, in the order of the plan's effects, or None if it has another structure."""
     effects = route.capture.effects
     leaves = _copies(call)
-    mappings: list[Entries] = []
-    args, kwargs = unflatten(call.structure, iter(leaves), mappings)
+    objects: list[Any] = []
+    args, kwargs = unflatten(call.structure, iter(leaves), objects)
     result = block.forward(*args, **kwargs)
-    returned = Flattened((result, [mappings[index].get(key) for index, key in effects.stores]), finds_lengths=False)
+    stored = [entries_of(objects[index]).get(key) for index, key in effects.stores]
+    returned = Flattened((result, stored), is_call=False, known=objects)
     if returned.structure != effects.structure:
         return None
     return returned.leaves + [leaves[index] for index, _ in effects.overwritten]

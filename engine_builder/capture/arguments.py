@@ -7,12 +7,14 @@ global registration for each class that hides tensors, such as a cache of keys a
 
 import enum
 import re
-from collections.abc import Callable, Iterator, MutableMapping
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
 from engine_builder.capture.attention import Intercepted
+from engine_builder.capture.libraries import has_hidden_state
 from engine_builder.core.errors import CaptureError
 
 Structure = tuple[Any, ...]
@@ -27,33 +29,49 @@ _BAKED_CLASSES = frozenset({type(None), bool, int, float, str, bytes, torch.dtyp
 _MAX_DEPTH = 8
 
 
+class _Again:
+    """``(_Again, index)`` is the structure of an object that has been met before."""
+
+
 class Flattened:
     """The leaves and structure of a value."""
 
-    __slots__ = ("_finds_lengths", "_is_leaf", "leaves", "mappings", "structure")
+    __slots__ = ("_indices", "_is_call", "_is_leaf", "leaves", "objects", "structure")
 
-    def __init__(self, value: Any, finds_lengths: bool = True, is_leaf: Callable[[Any], bool] | None = None) -> None:
-        """``is_leaf`` picks further values to be leaves."""
+    def __init__(
+        self, value: Any, is_call: bool = True, is_leaf: Callable[[Any], bool] | None = None, known: Sequence[Any] = ()
+    ) -> None:
+        """In a call, integers are leaves too, and a tensor that is given twice is one leaf.
+
+        ``is_leaf`` picks further values to be leaves. ``known`` are the objects of the call whose result this is.
+        """
         self._is_leaf = is_leaf
-        self._finds_lengths = finds_lengths
+        self._is_call = is_call
         self.leaves: list[Leaf] = []
-        self.mappings: list[Entries] = []
-        """Each dictionary, and the attributes of each object. A block may store results in them."""
+        self.objects = list(known)
+        """Each tensor, list, dictionary and object with attributes. A block may change any of them."""
+        self._indices = {id(each): index for index, each in enumerate(known)}
         self.structure = self._flatten(value, 0)
 
     def _flatten(self, value: Any, depth: int) -> Structure:
-        if isinstance(value, torch.Tensor) or (self._is_leaf and self._is_leaf(value)):
-            self.leaves.append(value)
-            return _TENSOR
         cls = type(value)
-        if cls in _BAKED_CLASSES:
-            if cls is int and value >= 2 and self._finds_lengths:
+        is_leaf = isinstance(value, torch.Tensor) or (self._is_leaf and self._is_leaf(value))
+        if cls in _BAKED_CLASSES and not is_leaf:
+            if cls is int and value >= 2 and self._is_call:
                 self.leaves.append(value)
                 return _LENGTH
             return cls, value
         keys = None
         if depth > _MAX_DEPTH:
             raise _UnreadableError(cls)
+        if is_leaf or cls is list or not isinstance(value, tuple | list | slice | enum.Enum):
+            index = self._indices.setdefault(id(value), len(self.objects))
+            if index < len(self.objects) and (self._is_call or not is_leaf):
+                return _Again, index
+            self.objects.append(value)
+        if is_leaf:
+            self.leaves.append(value)
+            return _TENSOR
         if isinstance(value, tuple | list):
             children = value
         elif cls is slice:
@@ -61,8 +79,7 @@ class Flattened:
         elif isinstance(value, enum.Enum):
             return cls, value
         else:
-            mapping = value if isinstance(value, dict) else _attributes(value)
-            self.mappings.append(mapping)
+            mapping = entries_of(value)
             keys = tuple(mapping)
             children = list(mapping.values())
         return cls, keys, tuple([self._flatten(child, depth + 1) for child in children])
@@ -73,8 +90,10 @@ class _UnreadableError(CaptureError):
         super().__init__(f"a {cls.__name__}, which a plan cannot take")
 
 
-def _attributes(value: Any) -> Entries:
-    if not callable(value):
+def entries_of(value: Any) -> Entries:
+    if isinstance(value, dict):
+        return value
+    if not callable(value) and not has_hidden_state(type(value)) and not isinstance(value, set | frozenset | deque):
         if hasattr(value, "__dict__"):
             attributes: Entries = vars(value)
             return attributes
@@ -118,23 +137,36 @@ def flatten_call(parameter_names: list[str], args: tuple[Any, ...], kwargs: dict
         raise
 
 
-def unflatten(structure: Structure, leaves: Iterator[Leaf], mappings: list[Entries] | None = None) -> Any:
-    """Build a value from its structure and its leaves. ``mappings`` is filled as ``Flattened.mappings`` is."""
+def unflatten(structure: Structure, leaves: Iterator[Leaf], objects: list[Any] | None = None) -> Any:
+    """Build a value from its structure and its leaves. ``objects`` is extended as ``Flattened.objects`` is."""
+    objects = [] if objects is None else objects
     if len(structure) == 1:
-        return next(leaves)
+        leaf = next(leaves)
+        if structure[0] is not int:
+            objects.append(leaf)
+        return leaf
     if len(structure) == 2:
-        return structure[1]
+        return objects[structure[1]] if structure[0] is _Again else structure[1]
     cls, keys, children = structure
-    if keys is None:
-        items = [unflatten(child, leaves, mappings) for child in children]
+    if keys is None and cls is not list:
+        items = [unflatten(child, leaves, objects) for child in children]
         return cls(*items) if cls is slice or hasattr(cls, "_fields") else cls(items)
-    value = cls.__new__(cls)
-    mapping = value if isinstance(value, dict) else _attributes(value)
-    if mappings is not None:
-        mappings.append(mapping)
+    objects.append(value := cls.__new__(cls))
+    if keys is None:
+        value += [unflatten(child, leaves, objects) for child in children]
+        return value
+    mapping = entries_of(value)
     for key, child in zip(keys, children, strict=True):
-        mapping[key] = unflatten(child, leaves, mappings)
+        mapping[key] = unflatten(child, leaves, objects)
     return value
+
+
+def classes_in(structure: Structure) -> Iterator[type]:
+    """Yield the class of each container and object."""
+    if len(structure) == 3:
+        yield structure[0]
+        for child in structure[2]:
+            yield from classes_in(child)
 
 
 def leaf_names(parameter_names: list[str], call: Structure) -> list[str]:

@@ -1,17 +1,21 @@
 """Capture one call of a block: trace it, translate it, and describe the calls that its steps can serve."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from engine_builder.capture.arguments import Structure, leaf_names
+import torch
+
+from engine_builder.capture.arguments import Structure, classes_in, leaf_names
 from engine_builder.capture.lengths import SymbolicShape
-from engine_builder.capture.module_state import ABSENT, ModuleState, weight_name
+from engine_builder.capture.module_state import ModuleState, weight_name
 from engine_builder.capture.program import write_program
+from engine_builder.capture.reading import Reads
 from engine_builder.capture.shape_rules import ShapeRules
 from engine_builder.capture.steps import Attention, Call, Linear, Piece, Step
 from engine_builder.capture.tracing import Effects, LeafForm, TensorForm, Trace, Tracing, trace
-from engine_builder.core.errors import CaptureError
+from engine_builder.core.errors import CancelledError, CaptureError
+from engine_builder.core.events import SILENT
 from engine_builder.networks.layer_format import LayerFormat
 
 LORA_SCALES = "lora_scales"
@@ -51,7 +55,11 @@ class Capture:
     """The paths of the submodules that run, in order."""
     shape_rules: ShapeRules
     baked: Hashable
-    settings_read: dict[tuple[str, str], Hashable]
+    reads: Reads
+    values_read: list[tuple[Any, Hashable]]
+    """The capture stands for a layer only while a ``Reading`` of it has these values."""
+    held: list[int]
+    """The places in ``Reading.tensors`` of its last inputs."""
 
     @property
     def pieces(self) -> list[Piece]:
@@ -62,34 +70,41 @@ class Capture:
         calls = [step for step in self.steps if isinstance(step, Call)]
         return [(call.callee, call) for call in calls if isinstance(call.callee, Attention)]
 
-    def was_made_for(self, call: BlockCall) -> bool:
-        """Say whether the call differs from the captured one in nothing but its shapes and its tensors' values."""
-        if self.baked != baked_into_graph(call):
-            return False
-        return all(call.state.settings.get(key, ABSENT) == value for key, value in self.settings_read.items())
-
 
 def baked_into_graph(call: BlockCall) -> Hashable:
-    """Return what any graph of this call depends on, apart from the block's settings and the leaves' shapes."""
-    return call.state.skeleton, tuple(call.weights), call.structure
+    """Return what any graph of this call depends on, apart from what its code reads and the leaves' shapes."""
+    return call.state.skeleton, tuple(call.weights), call.structure, torch.get_default_dtype()
 
 
-def capture(call: BlockCall) -> Capture:
-    """Return the most general graph that is right for the call. Raise ``CaptureError`` if there is none."""
+def new_reads(call: BlockCall) -> Reads:
+    attention = frozenset((id(function.namespace), function.name) for function in call.tracing.attention())
+    return Reads(list(dict.fromkeys(classes_in(call.structure))), attention)
+
+
+def capture(call: BlockCall, reads: Reads | None = None, check_cancel: Callable[[], None] = SILENT.check) -> Capture:
+    """Return the most general graph that is right for the call. Raise ``CaptureError`` if there is none.
+
+    ``reads`` then holds what the attempts have read.
+    """
+    reads = reads or new_reads(call)
     if not any(isinstance(leaf, TensorForm) for leaf in call.leaves):
         raise CaptureError("none of its arguments is a tensor")
     reason = "the traced graph does not take the shapes that it was traced with"
-    for leaves, symbolic_integers in _attempts(call.leaves):
+    for leaves, symbolic in _attempts(call.leaves):
         try:
-            traced = trace(call.state, call.weights, call.structure, leaves, symbolic_integers, call.tracing)
-        except CaptureError:
+            traced = trace(
+                call.state, call.weights, call.structure, leaves, symbolic, call.tracing, reads, check_cancel
+            )
+        except (CaptureError, CancelledError):
             raise
         except Exception as error:  # The block's own code runs, and may raise anything.
             reason = _explain_failed_trace(error)
             continue
         try:
-            captured = _translate(call, traced, leaves, symbolic_integers)
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # torch can still run the block.
+            captured = _translate(call, traced, leaves, symbolic, reads, check_cancel)
+        except (CaptureError, CancelledError):
+            raise
+        except Exception as error:  # torch can still run the block.
             raise CaptureError(f"its graph cannot be translated ({type(error).__name__}: {error})") from error
         if captured.shape_rules.fit(call.leaves):
             return captured
@@ -121,15 +136,23 @@ def _explain_failed_trace(error: Exception) -> str:
     return f"torch cannot trace it ({type(error).__name__}: {first_line})"
 
 
-def _translate(call: BlockCall, traced: Trace, leaves: list[LeafForm], symbolic_integers: bool) -> Capture:
+def _translate(
+    call: BlockCall,
+    traced: Trace,
+    leaves: list[LeafForm],
+    symbolic_integers: bool,
+    reads: Reads,
+    check_cancel: Callable[[], None],
+) -> Capture:
     weights = [weight_name(slot) if form else None for slot, form in zip(call.state.weights, call.weights, strict=True)]
     names = [
         *leaf_names(call.parameter_names, call.structure),
         *weights,
-        LORA_SCALES if call.state.lora_scales else None,
+        *([LORA_SCALES] if call.state.lora_scales else []),
+        *(f"held.{index}" for index in range(len(traced.held))),
     ]
     ranks = [1 if isinstance(leaf, int) else len(leaf.shape) for leaf in leaves]
-    program = write_program(traced, ranks, names)
+    program = write_program(traced, ranks, names, check_cancel)
     leaf_shapes = [shape[:rank] for shape, rank in zip(program.lengths.shapes, ranks, strict=True)]
     if not symbolic_integers:
         for index, leaf in enumerate(leaves):
@@ -153,5 +176,7 @@ def _translate(call: BlockCall, traced: Trace, leaves: list[LeafForm], symbolic_
         called_paths=traced.called_paths,
         shape_rules=shape_rules,
         baked=baked_into_graph(call),
-        settings_read=traced.settings_read,
+        reads=reads,
+        values_read=traced.reading.values,
+        held=traced.held,
     )

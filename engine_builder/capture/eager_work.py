@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from engine_builder.capture.arguments import Flattened, unflatten
 from engine_builder.capture.attention import AttentionFunction, intercepting
-from engine_builder.capture.capture import BlockCall
+from engine_builder.capture.capture import BlockCall, new_reads
 from engine_builder.capture.module_state import weight_name
+from engine_builder.capture.observer import Observer
 from engine_builder.capture.stand_in import StandIn
 from engine_builder.capture.tracing import Lent, TensorForm
+from engine_builder.core.events import SILENT
 from engine_builder.target.roofline import Work
 
 _WEIGHTED_PRODUCTS = frozenset({"linear", "conv1d", "conv2d", "conv3d"})
@@ -115,12 +117,13 @@ def count_block_kernels(call: BlockCall, left_out: Collection[str]) -> list[Work
     def fake(form: TensorForm | int | None) -> Any:
         return torch.empty(form.shape, dtype=form.dtype, device="cpu") if isinstance(form, TensorForm) else form
 
-    with torch.inference_mode(False), torch.no_grad(), FakeTensorMode():
+    with torch.inference_mode(False), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
         weights = list(map(fake, call.weights))
         stand_in = StandIn(call.state, weights, [1.0] * len(call.state.lora_scales))
         args, kwargs = unflatten(call.structure, map(fake, call.leaves))
         named = zip(map(weight_name, call.state.weights), weights, strict=True)
         layers = _Layers(operators, {id(weight) for name, weight in named if name in left_out})
-        with operators, layers, intercepting(call.tracing.attention(), attend):
+        observer = Observer(call.state, new_reads(call), SILENT.check)
+        with operators, layers, intercepting(call.tracing.attention(), attend), observer.observing(stand_in.paths, []):
             stand_in(*args, **kwargs)
     return operators.kernels

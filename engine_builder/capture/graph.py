@@ -1,4 +1,4 @@
-"""Write one piece of an exported program as an ONNX graph that has only the inputs that it reads."""
+"""Write one piece of a traced graph as an ONNX graph that has only the inputs that it reads."""
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Cut an exported graph into the pieces that plans compute, and the calls that are left to torch between them.
+"""Cut a traced graph into the pieces that plans compute, and the calls that are left to torch between them.
 
 Stages are numbered in the order in which they run. torch has the even ones, and each odd one is a piece. A call runs as
 early as it can, so that independent calls share a cut. Everything else runs as late as it can, so that few tensors

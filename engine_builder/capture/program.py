@@ -1,15 +1,13 @@
-"""Turn an exported call into the steps that compute it."""
+"""Turn a traced call into the steps that compute it."""
 
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from engine_builder.capture.arguments import Flattened
@@ -37,18 +35,17 @@ class Program(NamedTuple):
     weights_read: frozenset[str]
 
 
-def write_program(traced: Trace, leaf_ranks: Sequence[int], input_names: Sequence[str | None]) -> Program:
+def write_program(
+    traced: Trace, leaf_ranks: Sequence[int], input_names: Sequence[str | None], check_cancel: Callable[[], None]
+) -> Program:
     """``input_names`` has a name for each of the first registers, and None for a weight that a layer does not have."""
-    input_nodes, literals = _placeholders(traced.program)
+    graph, input_nodes, results, literals = traced.graph, traced.inputs, traced.results, traced.literals
     named = [(index, name) for index, name in enumerate(input_names) if name]
     names = {node: name for node, (_, name) in zip(input_nodes, named, strict=True)}
     registers = {node: index for node, (index, _) in zip(input_nodes, named, strict=True)}
-    graph = traced.program.graph
-    _drop_copies_of(input_nodes[: len(leaf_ranks)])
     computed = [node for node in graph.nodes if node.op == "call_function"]
     registers |= {node: index for index, node in enumerate(computed, len(input_names))}
     lengths = Lengths({names[node]: node.meta["val"] for node in input_nodes[: len(leaf_ranks)]}, leaf_ranks)
-    results = list(next(node for node in graph.nodes if node.op == "output").args[0])
     write_call = functools.partial(_write_call, traced, lengths, literals, registers)
     untranslated: set[Node] = set()
     while True:
@@ -56,6 +53,7 @@ def write_program(traced: Trace, leaf_ranks: Sequence[int], input_names: Sequenc
         steps: list[Step] = []
         try:
             for stage in stages:
+                check_cancel()
                 if stage.is_piece:
                     steps.append(write_piece(stage, lengths, names, literals, registers))
                 else:
@@ -84,29 +82,6 @@ def write_program(traced: Trace, leaf_ranks: Sequence[int], input_names: Sequenc
     )
 
 
-def _placeholders(program: ExportedProgram) -> tuple[list[Node], dict[Node, torch.Tensor]]:
-    """Return the program's inputs in order, and the values of its constants."""
-    if program.graph_signature.user_inputs_to_mutate:
-        raise CaptureError("it changes one of its weights as it runs")
-    nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
-    inputs = []
-    constants = {}
-    for node, declared in zip(nodes, program.graph_signature.input_specs, strict=True):
-        if declared.kind == InputKind.USER_INPUT:
-            inputs.append(node)
-        elif declared.kind == InputKind.CONSTANT_TENSOR:
-            constants[node] = program.constants[str(declared.target)]
-    return inputs, constants
-
-
-def _drop_copies_of(leaves: Sequence[Node]) -> None:
-    """The block was traced on copies of its arguments. No step changes a tensor in place, so none needs those."""
-    for leaf in leaves:
-        for user in list(leaf.users):
-            if operator_name(user.target) == "clone":
-                user.replace_all_uses_with(leaf, lambda reader: reader.op != "output")
-
-
 def _write_call(
     traced: Trace, lengths: Lengths, literals: dict[Node, torch.Tensor], registers: dict[Node, int], node: Node
 ) -> Call:
@@ -129,7 +104,7 @@ def _write_call(
     args, kwargs = node.args, dict(node.kwargs)
     if operator_name(callee) in RESHAPING:  # A view may fail, as a plan's results have other strides than torch's.
         callee, args, kwargs = torch.reshape, (args[0], lengths.shape_of(node.meta["val"])), {}
-    flattened = Flattened((args, kwargs), is_leaf=lambda value: not isinstance(value, tuple | list | dict))
+    flattened = Flattened((args, kwargs), False, lambda value: not isinstance(value, tuple | list | dict))
     return Call(callee, flattened.structure, list(map(as_leaf, flattened.leaves)), registers[node])
 
 

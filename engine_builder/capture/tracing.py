@@ -1,4 +1,4 @@
-"""Export one call of a block with ``torch.export``, with symbols for its lengths and with its weights as inputs.
+"""Trace one call of a block, with symbols for its lengths and with its weights as inputs.
 
 Only shapes and types are traced, always as if on the CPU. The graph is thus the same with or without weights or a GPU.
 """
@@ -6,25 +6,26 @@ Only shapes and types are traced, always as if on the CPU. The graph is thus the
 import contextlib
 import functools
 import logging
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.fx import Graph, Node
 
-from engine_builder.capture.arguments import Entries, Flattened, Structure, unflatten
+from engine_builder.capture.arguments import Flattened, Structure, entries_of, unflatten
 from engine_builder.capture.attention import AttentionFunction, HostValue, intercepting, usual_attention
 from engine_builder.capture.module_state import ModuleState
-from engine_builder.capture.operators import is_translatable, operator_name
+from engine_builder.capture.observer import Observer
+from engine_builder.capture.reading import Reading, Reads
+from engine_builder.capture.recorder import Recorder
 from engine_builder.capture.stand_in import StandIn
 from engine_builder.capture.steps import Submodule
 from engine_builder.core.errors import CaptureError
 
 _ATTENTION = "trt_build::attention"
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class TensorForm(NamedTuple):
@@ -76,7 +77,7 @@ class Effects:
     sources: list[int] = field(default_factory=list)
     """For each leaf of that structure, its index among the call's leaves followed by the graph's outputs."""
     stores: list[tuple[int, Any]] = field(default_factory=list)
-    """Each entry that the block sets in an argument, as an index into ``Flattened.mappings`` and a key."""
+    """Each entry that the block sets in an argument, as an index into ``Flattened.objects`` and a key."""
     overwritten: list[tuple[int, int]] = field(default_factory=list)
     """Each tensor that the block changes in place, as its leaf's index and a source."""
     output_types: list[torch.dtype] = field(default_factory=list)
@@ -84,11 +85,17 @@ class Effects:
 
 
 class Trace(NamedTuple):
-    """An exported call. Its inputs are the leaves, then the weights that are not None, then the LoRAs' strengths."""
+    """A traced call."""
 
-    program: ExportedProgram
+    graph: Graph
+    inputs: list[Node]
+    """The leaves, the weights that are not None, the LoRAs' strengths, and the tensors in ``held``."""
+    results: list[Node]
+    literals: dict[Node, torch.Tensor]
+    held: list[int]
+    """The place in ``reading.tensors`` of each tensor that the block has found by itself."""
     effects: Effects
-    settings_read: dict[tuple[str, str], Hashable]
+    reading: Reading
     called_paths: list[str]
     cuts: list[Cut]
 
@@ -126,7 +133,7 @@ def _cut_at_attention(
 
     def kind_of(leaf: Any) -> Any:
         if isinstance(leaf, torch.nn.Module):
-            if (path := stand_in.path_of(leaf)) is None:
+            if (path := stand_in.paths.get(id(leaf))) is None:
                 raise CaptureError(f"it gives its attention a {type(leaf).__name__} that is not one of its layers")
             return Submodule(path)
         return leaf.source if isinstance(leaf, Lent) else torch.Tensor if isinstance(leaf, torch.Tensor) else type(leaf)
@@ -142,77 +149,74 @@ def _cut_at_attention(
     return _attention_operator()(tensors, lengths, list(function.result_shape(*args, **kwargs)), len(cuts) - 1)
 
 
-class _Call(torch.nn.Module):
-    """The module that is exported. It holds no parameters, so that each weight is an input."""
-
-    def __init__(self, run: Callable[..., tuple[torch.Tensor, ...]]) -> None:
-        """torch.export watches a module's attributes, and puts them back as they were. A closure is safe from that."""
-        super().__init__()
-        self.run = run
-
-    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return self.run(*tensors)
-
-
 def _leaf_value(form: LeafForm, tensor: torch.Tensor, symbolic_integers: bool) -> Any:
-    """Return what the block is given for a leaf. A tensor is copied, since the block may change it in place."""
+    """Return what the block is given for a leaf."""
     if isinstance(form, int):
         return tensor.shape[0] if symbolic_integers else form
-    return (torch.view_as_complex(tensor) if form.dtype.is_complex else tensor).clone()
+    return torch.view_as_complex(tensor) if form.dtype.is_complex else tensor
 
 
-def _run(stand_in: StandIn, structure: Structure, leaves: list[Any], effects: Effects) -> tuple[torch.Tensor, ...]:
-    """Call the block, fill in ``effects``, and return the graph's outputs."""
-    mappings: list[Entries] = []
-    args, kwargs = unflatten(structure, iter(leaves), mappings)
-    mappings_before = [dict(mapping) for mapping in mappings]
-    versions = {index: leaf._version for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
-    lists = list(_lists_in((args, *(tuple(mapping.values()) for mapping in mappings))))
-    lists_before = [list(map(id, items)) for items in lists]
-    result = stand_in(*args, **kwargs)
+def _contents(value: Any) -> dict[Any, Any]:
+    if isinstance(value, torch.Tensor):
+        return vars(value) | {}
+    return dict(enumerate(value)) if isinstance(value, list) else dict(entries_of(value))
 
-    lists_changed = lists_before != [list(map(id, items)) for items in lists]
-    if lists_changed or any(before.keys() - now.keys() for before, now in zip(mappings_before, mappings, strict=True)):
-        raise CaptureError("it changes a list that it is given, or removes an entry from an argument")
-    stored_values = []
-    for index, (before, now) in enumerate(zip(mappings_before, mappings, strict=True)):
-        for key, value in now.items():
-            if key not in before or before[key] is not value:
-                if isinstance(now, Lent):
-                    raise CaptureError(f"it changes the entry {key} of its options")
-                effects.stores.append((index, key))
-                stored_values.append(value)
-    try:
-        returned = Flattened((result, stored_values), finds_lengths=False)
-    except CaptureError as error:
-        raise CaptureError(f"its result holds {error}") from None
 
-    changed = [index for index, version in versions.items() if leaves[index]._version != version]
-    outputs: list[torch.Tensor] = []
+def _stores(objects: list[Any], before: list[dict[Any, Any]]) -> dict[tuple[int, Any], Any]:
+    """Return the entries that a block has set in its arguments."""
+    stores = {}
+    for index, (value, earlier) in enumerate(zip(objects, before, strict=True)):
+        now = _contents(value)
+        changed = [key for key in now if key not in earlier or earlier[key] is not now[key]]
+        if isinstance(value, torch.Tensor):
+            if changed := [key for key in changed if not key.startswith("_")]:
+                raise CaptureError(f"it sets the attribute {changed[0]} of a tensor that it is given")
+        elif earlier.keys() - now.keys() or (changed and isinstance(value, list)):
+            raise CaptureError("it changes a list that it is given, or removes an entry from an argument")
+        elif changed and isinstance(value, Lent):
+            raise CaptureError(f"it changes the entry {changed[0]} of its options")
+        stores |= {(index, key): now[key] for key in changed}
+    return stores
 
-    def add_output(tensor: torch.Tensor) -> int:
-        outputs.append(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+
+def _effects_of(
+    recorder: Recorder, leaves: list[Any], returned: Flattened, stores: list[tuple[int, Any]]
+) -> tuple[Effects, list[Node]]:
+    """Return what a call has done, and the nodes of the tensors that its graph must return."""
+    effects = Effects(returned.structure, stores=stores)
+    results: list[Node] = []
+
+    def add_result(tensor: torch.Tensor) -> int:
+        results.append(recorder.node_of(torch.view_as_real(tensor) if tensor.is_complex() else tensor))
         effects.output_types.append(tensor.dtype)
-        return len(leaves) + len(outputs) - 1
+        return len(leaves) + len(results) - 1
 
-    effects.overwritten = [(index, add_output(leaves[index])) for index in changed]
-    sources = {id(leaves[index]): index for index in versions}
+    sources = {id(leaf): index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+    changed = [index for index in sources.values() if recorder.was_written(leaves[index])]
+    effects.overwritten = [(index, add_result(leaves[index])) for index in changed]
     for tensor in returned.leaves:
         if id(tensor) not in sources:
-            sources[id(tensor)] = add_output(tensor)
-    effects.structure = returned.structure
+            if recorder.is_view_of_an_input(tensor):
+                raise CaptureError("it returns a view of a tensor that is not its own, and a plan would return a copy")
+            sources[id(tensor)] = add_result(tensor)
     effects.sources = [sources[id(tensor)] for tensor in returned.leaves]
-    if not outputs:
+    if not results:
         raise CaptureError("it computes nothing")
-    return tuple(outputs)
+    return effects, results
 
 
-def _lists_in(values: Any) -> Iterator[list[Any]]:
-    for value in values:
-        if isinstance(value, list):
-            yield value
-        if isinstance(value, tuple | list):
-            yield from _lists_in(value)
+def _add_inputs(
+    recorder: Recorder, state: ModuleState, weights: Sequence[TensorForm | None], leaves: Sequence[LeafForm]
+) -> list[torch.Tensor]:
+    """An integer becomes the length of an input that holds nothing else."""
+    inputs = []
+    for form, axes in zip(leaves, _symbolic_axes(state, leaves), strict=True):
+        dtype, shape = TensorForm(torch.int32, (form,)) if isinstance(form, int) else form
+        inputs.append(recorder.add_input(dtype.to_real(), (*shape, 2) if dtype.is_complex else shape, axes))
+    inputs += [recorder.add_input(*form) for form in weights if form is not None]
+    if state.lora_scales:
+        inputs.append(recorder.add_input(torch.float32, (len(state.lora_scales),)))
+    return inputs
 
 
 def trace(
@@ -222,35 +226,44 @@ def trace(
     leaves: Sequence[LeafForm],
     symbolic_integers: bool,
     tracing: Tracing,
+    reads: Reads,
+    check_cancel: Callable[[], None],
 ) -> Trace:
-    """Export a call with these arguments. An integer becomes the length of an input that holds nothing else."""
-    forms = [TensorForm(torch.int32, (form,)) if isinstance(form, int) else form for form in leaves]
-    dynamic_shapes: list[Any] = [dict.fromkeys(axes, Dim.AUTO) for axes in _symbolic_axes(state, leaves)]
-    forms += [form for form in weights if form is not None]
-    if state.lora_scales:
-        forms.append(TensorForm(torch.float32, (len(state.lora_scales),)))
-    dynamic_shapes += [None] * (len(forms) - len(leaves))
-    effects = Effects()
-    functions = tracing.attention()
-    stand_ins: list[StandIn] = []
+    """Trace a call with these arguments, and add to ``reads`` what it reads."""
+    recorder = Recorder(check_cancel)
+    tensors = _add_inputs(recorder, state, weights, leaves)
+    inputs = list(map(recorder.node_of, tensors))
+    observer = Observer(state, reads, check_cancel)
     cuts: list[Cut] = []
-
-    def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        inputs = iter(tensors)
-        values = [_leaf_value(form, next(inputs), symbolic_integers) for form in leaves]
-        weight_values = [None if form is None else next(inputs) for form in weights]
-        scales = next(inputs).unbind() if state.lora_scales else ()
-        stand_ins.append(StandIn(state, weight_values, scales))
-        with tracing.mode(), intercepting(functions, functools.partial(_cut_at_attention, stand_ins[-1], cuts)):
-            return _run(stand_ins[-1], structure, values, effects)
-
-    with _quietly(), torch.inference_mode(False), torch.no_grad():
-        with FakeTensorMode():
-            examples = [_example(form) for form in forms]
-        program = torch.export.export(_Call(run), (examples,), dynamic_shapes=(dynamic_shapes,), strict=False)
-        _check_constants(program)
-        program = _decompose(program)
-    return Trace(program, effects, stand_ins[0].settings_read(), list(stand_ins[0].called_paths), cuts)
+    with _quietly(), recorder.recording():
+        remaining = iter(tensors)
+        values = [_leaf_value(form, next(remaining), symbolic_integers) for form in leaves]
+        weight_values = [None if form is None else next(remaining) for form in weights]
+        stand_in = StandIn(state, weight_values, next(remaining).unbind() if state.lora_scales else ())
+        objects: list[Any] = []
+        args, kwargs = unflatten(structure, iter(values), objects)
+        before = list(map(_contents, objects))
+        integers = [value for value in values if isinstance(value, torch.SymInt)]
+        cut = functools.partial(_cut_at_attention, stand_in, cuts)
+        with tracing.mode(), intercepting(tracing.attention(), cut), observer.observing(stand_in.paths, integers):
+            result = stand_in(*args, **kwargs)
+        stores = _stores(objects, before)
+        try:
+            returned = Flattened((result, list(stores.values())), is_call=False, known=objects)
+        except CaptureError as error:
+            raise CaptureError(f"its result holds {error}") from None
+        effects, results = _effects_of(recorder, values, returned, list(stores))
+    if any(map(recorder.was_written, (*tensors[len(leaves) :], *recorder.held.values()))):
+        raise CaptureError("it changes one of its weights, or another tensor that it is not given, as it runs")
+    reading = observer.reading()
+    places = {id(tensor): place for place, tensor in enumerate(reading.tensors) if type(tensor) in PLAIN_TENSORS}
+    if not all(id(tensor) in places and not tensor.is_complex() for tensor in recorder.held.values()):
+        raise CaptureError("it reads a tensor that is neither one of its arguments nor one of its weights")
+    held = [places[id(tensor)] for tensor in recorder.held.values()]
+    recorder.graph.output(results)
+    inputs += recorder.held
+    called_paths = list(observer.called_paths)
+    return Trace(recorder.graph, inputs, results, recorder.literals, held, effects, reading, called_paths, cuts)
 
 
 def _symbolic_axes(state: ModuleState, leaves: Sequence[LeafForm]) -> Iterator[list[int]]:
@@ -284,54 +297,16 @@ def _symbolic_axes(state: ModuleState, leaves: Sequence[LeafForm]) -> Iterator[l
         yield [axis for axis in range(len(shape)) if axis not in fixed]
 
 
-def _example(form: TensorForm) -> torch.Tensor:
-    if form.dtype.is_complex:
-        return torch.empty((*form.shape, 2), dtype=form.dtype.to_real(), device="cpu")
-    return torch.empty(form.shape, dtype=form.dtype, device="cpu")
-
-
-def _check_constants(program: ExportedProgram) -> None:
-    """Allow only the tensors that the block's code writes out. Any other constant could change unseen."""
-    nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
-    for node, declared in zip(nodes, program.graph_signature.input_specs, strict=True):
-        is_literal = all(operator_name(user.target) == "lift_fresh_copy" for user in node.users)
-        if declared.kind != InputKind.USER_INPUT and not is_literal:
-            raise CaptureError("it reads a tensor that is neither one of its arguments nor one of its weights")
-
-
-def _decompose(program: ExportedProgram) -> ExportedProgram:
-    """Remove changes in place, and let torch spell out the operators that have no translation of their own."""
-    if _is_translatable(program):  # Each pass traces the program again, which takes seconds.
-        return program
-    program = program.run_decompositions({})
-    if _is_translatable(program):
-        return program
-    table = torch.export.default_decompositions().materialize()
-    program = program.run_decompositions({op: rule for op, rule in table.items() if not _stays_whole(op)})
-    return program
-
-
-def _is_translatable(program: ExportedProgram) -> bool:
-    targets = {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OperatorBase)}
-    return all(map(_stays_whole, targets))
-
-
-def _stays_whole(target: Any) -> bool:
-    is_attention = target is _attention_operator() or operator_name(target) == "scaled_dot_product_attention"
-    return is_attention or is_translatable(target)
-
-
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Keep the exporter's own warnings and logs from the user, who is told the reason if a capture fails."""
-    loggers = [logging.getLogger(name) for name in ("torch._subclasses.fake_tensor", "torch._export.non_strict_utils")]
-    were_disabled = [logger.disabled for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            for logger in loggers:
-                logger.disabled = True
-            yield
-        finally:
-            for logger, was_disabled in zip(loggers, were_disabled, strict=True):
-                logger.disabled = was_disabled
+    """Keep what torch logs on this thread from the user, who is told the reason if a capture fails."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_from_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_another_thread)

@@ -1,4 +1,4 @@
-"""Translate an exported program into a sketch, one operator at a time."""
+"""Translate a traced graph into a sketch, one operator at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

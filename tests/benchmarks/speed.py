@@ -48,7 +48,7 @@ def with_setting(host, setting, call, captured):
 def measure(host, name, settings, card, store, dtype=torch.bfloat16):
     """Print a row for each setting, and return whether any has missed its target."""
     block, args, kwargs = comfyui_call(name, dtype) if host == "comfyui" else diffusers_call(name)
-    block.refresh()
+    block.describe()
     call = block.describe_call(block.flatten(args, kwargs))
     captured = capture(call)
     axes = captured.shape_rules.fit(call.leaves).axes

@@ -1,26 +1,7 @@
-"""Capturing a block takes seconds, so these tests share their captures as well as their plans."""
-
 import pytest
 
 import engine_builder as eb
-from engine_builder.blocks import captures
 from tests.support.stages import stages_here
-
-CAPTURED = []
-
-
-@pytest.fixture(autouse=True)
-def shared_captures(monkeypatch):
-    capture = captures.capture
-
-    def capture_once(call):
-        for known in CAPTURED:
-            if known.was_made_for(call) and known.shape_rules.fit(call.leaves):
-                return known
-        CAPTURED.append(capture(call))
-        return CAPTURED[-1]
-
-    monkeypatch.setattr(captures, "capture", capture_once)
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ FORMATS = {
 def captured():
     block = HostBlock(torch.nn.Sequential(torch.nn.Linear(512, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 512)))
     block.module.bfloat16()
-    block.refresh()
+    block.describe()
     call = block.describe_call(block.flatten((torch.zeros(2, 256, 512, dtype=torch.bfloat16),), {}))
     result = capture(call)
     return call, result, result.shape_rules.fit(call.leaves).axes

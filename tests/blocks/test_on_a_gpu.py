@@ -231,7 +231,7 @@ def test_a_call_past_what_tensorrt_can_index_is_left_to_torch(machine, on_gpu, m
 def test_a_full_width_block_builds_on_a_card_of_8_gib(machine, tmp_path):
     machine.set(gpus=[ADA | {"name": "NVIDIA GeForce RTX 4060", "sms": 24, "gib": 8}])
     block, args, kwargs = diffusers_call("FLUX.1")
-    block.refresh()
+    block.describe()
     call = block.describe_call(block.flatten(args, kwargs))
     captured = capture(call)
     axes, spec = captured.shape_rules.fit(call.leaves).axes, eb.Spec("flux")

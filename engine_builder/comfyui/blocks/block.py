@@ -8,12 +8,12 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 
 from engine_builder.blocks.hooks import weight_hooks_of
-from engine_builder.blocks.host_block import PLAIN_TENSORS, HostBlock, WeightAccess, leaf_form
+from engine_builder.blocks.host_block import HostBlock, WeightAccess, leaf_form
 from engine_builder.capture.arguments import Flattened
 from engine_builder.capture.attention import function_name
 from engine_builder.capture.capture import BlockCall, Capture
 from engine_builder.capture.module_state import ModuleState, Slot, weight_name
-from engine_builder.capture.tracing import TensorForm, Tracing
+from engine_builder.capture.tracing import PLAIN_TENSORS, TensorForm, Tracing
 from engine_builder.comfyui.blocks.attention import ARGUMENT, OVERRIDE, attention_functions
 from engine_builder.comfyui.blocks.formats import dense_type, is_loaded_dynamically, stored_format
 from engine_builder.comfyui.blocks.kitchen import EagerKitchen
@@ -55,7 +55,7 @@ class ComfyBlock(HostBlock):
         super().__init__(module)
         self._hardware = hardware
         self._options = options
-        self._positions = {name: position for position, name in enumerate(self.parameter_names)}
+        self._positions: dict[str, int] = {}
         self._layer_attributes: list[dict[str, Any]] = []
         self._dynamic_layers: list[torch.nn.Module] = []
 
@@ -88,7 +88,7 @@ class ComfyBlock(HostBlock):
         if any(isinstance(value, TracedOptions) for value in (*args, *kwargs.values())):
             args, kwargs = self._replace(OPTIONS, args, kwargs, lambda _: self._options.real_options)
         try:
-            return self.own_forward(*args, **kwargs)
+            return super().forward(*args, **kwargs)
         finally:
             drop_prefetched(self._dynamic_layers)
 
@@ -97,8 +97,9 @@ class ComfyBlock(HostBlock):
         is_elsewhere = (weight is not None and weight.device != self._hardware.device for weight in self.weights())
         return any(is_elsewhere) or any(layer.get("weight_function") for layer in self._layer_attributes)
 
-    def _describe(self) -> ModuleState:
-        state = ModuleState(self.module, _LOADING_ATTRIBUTES, is_volatile=is_cast_by_comfyui)
+    def _new_state(self) -> ModuleState:
+        state = ModuleState(self.module, _LOADING_ATTRIBUTES)
+        self._positions = {name: position for position, name in enumerate(self.parameter_names)}
         layers = state.modules.values()
         self._layer_attributes = [vars(layer) for layer in layers if is_cast_by_comfyui(layer)]
         self._dynamic_layers = [layer for layer in layers if is_loaded_dynamically(layer)]
@@ -108,8 +109,7 @@ class ComfyBlock(HostBlock):
         """ComfyUI may unload a layer in the middle of a run, and then patch it at each call."""
         forms = [None if weight is None else (type(weight), weight.dtype, weight.device) for weight in self.weights()]
         return forms + [
-            (not layer.get("weight_function"), not layer.get("bias_function"), layer.get("forward"))
-            for layer in self._layer_attributes
+            (not layer.get("weight_function"), not layer.get("bias_function")) for layer in self._layer_attributes
         ]
 
     def describe_call(self, call: Flattened) -> BlockCall:

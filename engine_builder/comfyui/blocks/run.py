@@ -74,7 +74,7 @@ class BlockRun:
         self.node_settings = node_settings
         self.shared = _plans_of(patcher)
         plans = self.shared.plans
-        plans.loader.check_again()  # Another node may have changed the code of a class since the last run.
+        plans.loader.retry_failures()
         device = patcher.load_device
         usable = usable_quantizations(plans.target, device)
         self._allows_int8 = node_settings.precision == "int8" and "int8" in usable
@@ -148,10 +148,10 @@ class _ComfyLayer(Layer):
         self._sampling_run = run
         self._has_news = True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         while True:
             try:
-                result = super().__call__(*args, **kwargs)
+                result = super()._serve(args, kwargs)
                 break
             except OptionWasLeftOut:
                 continue
