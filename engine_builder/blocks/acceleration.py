@@ -106,7 +106,7 @@ class Acceleration:
         self._layers[block] = layer
         kind.layer_count += 1
         if not install_innermost(block, layer):
-            kind.outcome_of(layer, Choice(reason="its forward method has been replaced"))
+            kind.tell(kind.outcome_of(layer, Choice(reason="its forward method has been replaced")))
         elif self._quantization:
             quantize_block(block, self._quantization)
 

@@ -80,6 +80,9 @@ class Captures:
         self._report("finished", self.name, "export")
         return self.find_or_capture(call)
 
+    def forget_failure(self, reason: str) -> None:
+        self._failures = [failure for failure in self._failures if failure.reason != reason]
+
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[None]:
         while not _ONE_AT_A_TIME.acquire(timeout=0.1):

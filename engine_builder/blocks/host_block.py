@@ -34,6 +34,7 @@ class HostBlock:
         self._state: ModuleState | None = None
         self._holders: list[dict[str, Any]] = []
         self._keys: list[str] = []
+        self._quantized_places: list[int] = []
         self._weight_forms: list[Any] = []
 
     @property
@@ -85,8 +86,10 @@ class HostBlock:
     def describe(self) -> None:
         self.parameter_names = _parameter_names(type(self.module).forward)
         self._state = self._new_state()
+        self._quantized_places = []
         self._holders = [slot.holder for slot in self._state.weights]
         self._keys = [slot.key for slot in self._state.weights]
+        self._quantized_places = [place for place, each in enumerate(self.weights()) if type(each) is QuantizedWeight]
         self._weight_forms = self._read_weight_forms()
 
     def _new_state(self) -> ModuleState:
@@ -94,7 +97,11 @@ class HostBlock:
 
     def weights(self) -> list[Any]:
         """Return what lies in each of the places in ``state.weights``."""
-        return list(map(operator.getitem, self._holders, self._keys))
+        weights = list(map(operator.getitem, self._holders, self._keys))
+        for place in self._quantized_places:
+            if weights[place].scales is None:
+                weights[place] = weights[place].stored_values
+        return weights
 
     def _read_weight_forms(self) -> list[Any]:
         return [None if weight is None else (type(weight), weight.dtype, weight.shape) for weight in self.weights()]

@@ -20,6 +20,7 @@ class Outcome:
     choice: Choice
     layer_ids: set[int] = field(default_factory=set)
     calls: int = 0
+    is_told: bool = False
 
     @property
     def why_in_torch(self) -> str:
@@ -54,24 +55,27 @@ class Kind:
         KINDS[self.number] = self
 
     def outcome_of(self, layer: object, choice: Choice, replacing: Outcome | None = None) -> Outcome:
-        """Return the outcome of a choice. It takes over the calls of one whose plan has lost.
-
-        The user is told the first time that a block runs in torch for some reason. Being slower is only worth a note.
-        """
-        key = _key_of(choice)
-        is_new = key not in self.outcomes
-        outcome = self.outcomes.setdefault(key, Outcome(choice))
+        """Return the outcome of a choice. It takes over the calls of one whose plan has lost."""
+        outcome = self.outcomes.setdefault(_key_of(choice), Outcome(choice))
         outcome.layer_ids.add(id(layer))
-        if replacing and replacing is not outcome and self.outcomes.pop(_key_of(replacing.choice), None):
+        if replacing and replacing is not outcome and self.forget(replacing):
             outcome.layer_ids |= replacing.layer_ids
             outcome.calls += replacing.calls
-        if is_new and choice.reason:
+        return outcome
+
+    def forget(self, outcome: Outcome) -> bool:
+        return self.outcomes.pop(_key_of(outcome.choice), None) is not None
+
+    def tell(self, outcome: Outcome) -> None:
+        """Tell the user the first time that a block runs in torch for some reason. Being slower is only worth a note."""
+        choice = outcome.choice
+        if choice.reason and not outcome.is_told:
+            outcome.is_told = True
             message = f"{self.name} runs in torch, because {choice.reason}."
             if choice.is_only_slower:
                 self._report("note", self.name, message=message)
             else:
                 self._report.warn(message, self.name)
-        return outcome
 
 
 def _key_of(choice: Choice) -> Hashable:

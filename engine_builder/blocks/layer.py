@@ -83,8 +83,7 @@ class Layer:
             key = (call.structure, block.attention_settings(), torch.get_default_dtype(), *forms)
             decision = self._decisions.get(key)
         except Exception as error:
-            self._count_in_torch(self.kind.outcome_of(self, Choice(reason=_reason_of(error))))
-            return block.forward(*args, **kwargs)
+            return self._run_in_torch(self.kind.outcome_of(self, Choice(reason=_reason_of(error))), args, kwargs)
 
         if decision is None or decision.is_out_of_date:
             decision = self._decide(key, call)
@@ -101,18 +100,31 @@ class Layer:
                 decision = self._decide(key, call)
             if result is not _NO_RESULT:
                 decision.outcome.calls += 1
+                self.kind.tell(decision.outcome)
                 return result
             if decision.route is route:
                 break
         if failure is None:
-            self._count_in_torch(decision.outcome)
-            return block.forward(*args, **kwargs)
+            return self._run_in_torch(decision.outcome, args, kwargs)
         result = block.forward(*args, **kwargs)  # If this fails too, then the call is at fault and not the plan.
         self._count_in_torch(self._blame(key, call, decision, failure).outcome)
         return result
 
+    def _run_in_torch(self, outcome: Outcome, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            result = self.block.forward(*args, **kwargs)
+        except Exception:
+            if not outcome.calls:  # The call is at fault, so it says nothing about later ones.
+                self.kind.forget(outcome)
+                self.kind.captures.forget_failure(outcome.choice.reason)
+                self._decisions.clear()
+            raise
+        self._count_in_torch(outcome)
+        return result
+
     def _count_in_torch(self, outcome: Outcome) -> None:
         outcome.calls += 1
+        self.kind.tell(outcome)
 
     def _decide(self, key: Hashable, call: Flattened) -> Decision:
         block, kind = self.block, self.kind

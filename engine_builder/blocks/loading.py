@@ -181,8 +181,11 @@ class PlanLoader:
             self._runners[key] = TensorRtBlockRunner(engine, device, kernel_file(self._store, gpu, engine), lock)
         return self._runners[key]
 
-    def retry_failures(self) -> None:
-        """Forget the failures that may have passed."""
+    def check_again(self) -> None:
+        """Have each plan compared with a block again at its next call, and forget the failures that may have passed."""
+        for plans in self._plans.values():
+            for plan in plans:
+                plan.checked.clear()
         for failures in self._failures.values():
             failures[:] = [failure for failure in failures if failure.retry_at == math.inf]
 

@@ -34,4 +34,6 @@ def check_modes(leaves: list[Any], weights: Callable[[], list[Any]]) -> None:
 def note_compiling(kind_number: int) -> None:
     """``torch.compile`` runs this while it compiles, and leaves it out of its graph. It passes only constants."""
     kind = KINDS[kind_number]
-    kind.outcome_of(kind, Choice(reason=COMPILED))
+    outcome = kind.outcome_of(kind, Choice(reason=COMPILED))
+    outcome.layer_ids, outcome.calls = set(range(kind.layer_count)), 1  # Compiled calls cannot be counted.
+    kind.tell(outcome)

@@ -1,101 +1,155 @@
 """Hold a host's weight in 8 bits, in such a way that the host can go on treating it as a float tensor."""
 
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from engine_builder.core.errors import InputError
 from engine_builder.networks.layer_format import LayerFormat, own_format
 from engine_builder.weights.quantize import quantize_matrix, rotate
 
 _ATEN = torch.ops.aten
 
 
-class QuantizedWeight(torch.Tensor):
-    """A matrix of 8-bit values with a scale for each row. It has the float type of the weight that it replaced.
+@dataclass(eq=False)
+class _Matrix:
+    """The memory that a weight shares with its views."""
 
-    Moving it moves the 8 bits. Reading it gives floats, and changing it in place, as fusing a LoRA does, rounds again.
+    values: torch.Tensor
+    scales: torch.Tensor | None
+    """One for each row. There are none once the matrix has been changed, and ``values`` are then floats."""
+
+
+class QuantizedWeight(torch.Tensor):
+    """A matrix of 8-bit values, or a view of one. It has the float type of the weight that it replaced.
+
+    Moving it moves the 8 bits, and reading it gives floats. Changing it, as fusing a LoRA does, turns it into floats for
+    good, because most of a small change would be rounded away.
     """
 
-    stored_values: torch.Tensor
-    scales: torch.Tensor
+    _matrix: _Matrix
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, weight: "QuantizedWeight", requires_grad: bool = False) -> Self:
         """accelerate makes a parameter's class anew in this way whenever it moves one."""
-        return cls.of(weight.stored_values, weight.scales, weight.dtype)
+        return cls._of(weight._matrix, weight.dtype, weight.shape, requires_grad=requires_grad)
 
     def __init__(self, weight: "QuantizedWeight", requires_grad: bool = False) -> None:
         pass
 
     @classmethod
-    def of(cls, values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> Self:
+    def _of(cls, matrix: _Matrix, dtype: torch.dtype, *layout: Any, requires_grad: bool = False) -> Self:
+        """``layout`` is the shape, and for a view also the strides and the offset."""
+        options: dict[str, Any] = {"dtype": dtype, "device": matrix.values.device, "requires_grad": requires_grad}
         with torch.inference_mode(False):  # A view of an ordinary tensor cannot be an inference tensor.
-            weight = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=dtype, device=values.device)
-        vars(weight).update(stored_values=values, scales=scales, _is_param=True)
+            weight = torch.Tensor._make_wrapper_subclass(cls, *layout, **options)
+        vars(weight).update(_matrix=matrix, _is_param=True)
         return weight
 
     @classmethod
-    def from_float(cls, matrix: torch.Tensor, quantization: str) -> Self:
-        return cls.of(*quantize_matrix(matrix.detach(), own_format(quantization, matrix.shape[1])), matrix.dtype)
+    def from_float(cls, weight: torch.Tensor, quantization: str) -> Self:
+        matrix = _Matrix(*quantize_matrix(weight.detach(), own_format(quantization, weight.shape[1])))
+        return cls._of(matrix, weight.dtype, weight.shape, requires_grad=weight.requires_grad)
 
     @property
-    def quantization(self) -> str:
-        return "int8" if self.stored_values.dtype == torch.int8 else "fp8"
+    def stored_values(self) -> torch.Tensor:
+        return self._matrix.values
+
+    @property
+    def scales(self) -> torch.Tensor | None:
+        return self._matrix.scales
 
     @property
     def layer_format(self) -> LayerFormat:
-        return own_format(self.quantization, self.shape[1])
+        return own_format("int8" if self.stored_values.dtype == torch.int8 else "fp8", self.stored_values.shape[1])
+
+    @property
+    def _is_whole(self) -> bool:
+        return self.shape == self.stored_values.shape and self.is_contiguous()
+
+    def _all_floats(self) -> torch.Tensor:
+        if self.scales is None:
+            return self.stored_values
+        floats = rotate(self.stored_values.float() * self.scales, self.layer_format.rotation_size)
+        return floats.to(self.dtype).contiguous()
 
     def to_float(self) -> torch.Tensor:
-        return rotate(self.stored_values.float() * self.scales, self.layer_format.rotation_size).to(self.dtype)
-
-    def _store(self, matrix: torch.Tensor) -> None:
-        values, scales = quantize_matrix(matrix, self.layer_format)
-        self.stored_values.copy_(values)
-        self.scales.copy_(scales)
+        floats = self._all_floats()
+        offset = floats.storage_offset() + self.storage_offset()
+        return floats if self._is_whole else floats.as_strided(self.shape, self.stride(), offset)
 
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
     @data.setter
-    def data(self, matrix: torch.Tensor) -> None:
-        weight = matrix if isinstance(matrix, QuantizedWeight) else self.from_float(matrix, self.quantization)
+    def data(self, weight: torch.Tensor) -> None:
+        if not (isinstance(weight, QuantizedWeight) and weight._is_whole):
+            floats = weight.to_float() if isinstance(weight, QuantizedWeight) else weight.detach()
+            weight = self._of(_Matrix(floats.contiguous(), None), floats.dtype, floats.shape)
         torch.Tensor.data.__set__(self, weight)  # type: ignore[attr-defined]
-        vars(self).update(vars(weight))
+        self._matrix = weight._matrix
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        matrix = self.to_float()
-        matrix[index] = value
-        self._store(matrix)
+    def tolist(self) -> Any:
+        return self.to_float().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.to_float().numpy(force=force)
+
+    def untyped_storage(self) -> NoReturn:
+        """safetensors asks for this first, and would then read the memory as floats."""
+        raise InputError(
+            "Weights that accelerate holds in 8 bits cannot be saved. Call remove() on its handle first, "
+            "which turns them back into floats."
+        )
+
+    storage = untyped_storage
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.nn.Parameter(self.to_float(), self.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return (
-            f"QuantizedWeight({self.quantization}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
-        )
+        return f"QuantizedWeight({self.stored_values.dtype}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = dict(kwargs or {})
-        first = args[0]
-        if isinstance(first, cls):
-            parts = (first.stored_values, first.scales)
-            operator = func.overloadpacket
-            if operator in (_ATEN.detach, _ATEN.alias):
-                return cls.of(*parts, first.dtype)
-            dtype = kwargs.get("dtype") or first.dtype
-            if operator in (_ATEN._to_copy, _ATEN.clone, _ATEN._pin_memory) and dtype.is_floating_point:
-                kwargs.pop("dtype", None)
-                values, scales = (func(part, *args[1:], **kwargs) for part in parts)
-                return cls.of(values, scales, dtype)
-            if operator in (_ATEN.is_pinned, _ATEN.record_stream):
-                return [func(part, *args[1:], **kwargs) for part in parts][-1]
-            if operator is _ATEN.to:  # In inference mode, this is not broken down before it arrives.
-                return func.decompose(*args, **kwargs)
+        if isinstance(args[0], cls) and (result := args[0]._view_or_move(func, args[1:], kwargs)) is not NotImplemented:
+            return result
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        written = [given[each.name] for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
+        tree_map_only(cls, cls._turn_into_floats, written)
         float_args, float_kwargs = tree_map_only(cls, cls.to_float, (args, kwargs))
         result = func(*float_args, **float_kwargs)
-        if isinstance(first, cls) and func._schema.is_mutable:
-            first._store(float_args[0])
-            return first
-        return result
+        return written[0] if len(written) == 1 and result is not None else result
+
+    def _turn_into_floats(self) -> None:
+        with torch.inference_mode(False):
+            self._matrix.values, self._matrix.scales = self._all_floats(), None
+
+    def _view_or_move(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Do an operator that needs no floats, or else return ``NotImplemented``."""
+        operator = func.overloadpacket
+        parts = [part for part in (self.stored_values, self.scales) if part is not None]
+        if operator in (_ATEN.is_pinned, _ATEN.record_stream):
+            return [func(part, *args, **kwargs) for part in parts][-1]
+        dtype = kwargs.get("dtype") or self.dtype
+        if operator in (_ATEN._to_copy, _ATEN.clone, _ATEN._pin_memory) and dtype.is_floating_point and self._is_whole:
+            if self.scales is not None:
+                kwargs.pop("dtype", None)
+            values, *scales = (func(part, *args, **kwargs) for part in parts)
+            return self._of(_Matrix(values, scales[0] if scales else None), dtype, self.shape)
+        if not func.is_view or func is _ATEN.view.dtype:
+            return NotImplemented
+        # In inference mode, an operator that is only sometimes a view is not broken down before it arrives.
+        if (result := func.decompose(self, *args, **kwargs)) is not NotImplemented:
+            return result
+        whole = torch.empty(self.stored_values.shape, device="meta")
+        views = func(whole.as_strided(self.shape, self.stride(), self.storage_offset()), *args, **kwargs)
+        return tree_map_only(
+            torch.Tensor,
+            lambda view: self._of(self._matrix, self.dtype, view.shape, view.stride(), view.storage_offset()),
+            views,
+        )

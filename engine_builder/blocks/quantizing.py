@@ -36,4 +36,4 @@ def dequantize_block(block: torch.nn.Module) -> None:
     for layer in block.modules():
         weight = layer._parameters.get("weight")
         if isinstance(weight, QuantizedWeight) and not is_held_by_a_hook:
-            layer._parameters["weight"] = torch.nn.Parameter(weight.to_float())
+            layer._parameters["weight"] = torch.nn.Parameter(weight.to_float(), weight.requires_grad)

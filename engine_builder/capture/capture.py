@@ -78,7 +78,7 @@ def baked_into_graph(call: BlockCall) -> Hashable:
 
 def new_reads(call: BlockCall) -> Reads:
     attention = frozenset((id(function.namespace), function.name) for function in call.tracing.attention())
-    return Reads(list(dict.fromkeys(classes_in(call.structure))), attention)
+    return Reads(list(dict.fromkeys(classes_in(call.structure))), attention, call.tracing.unwatched_functions)
 
 
 def capture(call: BlockCall, reads: Reads | None = None, check_cancel: Callable[[], None] = SILENT.check) -> Capture:

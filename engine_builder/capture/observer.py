@@ -5,6 +5,7 @@ import dis
 import functools
 import importlib
 import importlib.util
+import math
 import sys
 import types
 from collections import defaultdict
@@ -39,6 +40,8 @@ class _Line:
     texts: set[str] = field(default_factory=set)
     imports: list[str] = field(default_factory=list)
     joins_texts: bool = False
+    enters_at: float = math.inf
+    """The offset at which it enters its last context manager."""
 
     @functools.cached_property
     def names(self) -> set[str]:
@@ -66,6 +69,8 @@ def _lines_of(code: types.CodeType) -> Mapping[int | None, _Line]:
             line.texts.add(value)
         elif kind == "IMPORT_NAME":
             line.imports.append("." * instructions[index - 2].argval + value)
+        elif kind in ("BEFORE_WITH", "LOAD_SPECIAL"):
+            line.enters_at = instruction.offset
         line.joins_texts |= kind in ("BUILD_STRING", "BINARY_OP")
     return lines
 
@@ -126,7 +131,7 @@ class Observer:
         if self._muting_frame:
             return None
         code, module_name = frame.f_code, str(frame.f_globals.get("__name__"))
-        if is_muted(module_name):
+        if is_muted(module_name) or (module_name, code.co_name) in self.reads.unwatched_functions:
             self._muting_frame, frame.f_trace_lines = frame, False
             return self._on_muted_event
         is_followed = not only_computes(module_name)
@@ -153,9 +158,12 @@ class Observer:
     def _on_event(self, frame: types.FrameType, event: str, result: Any) -> Any:
         try:
             if event == "line":
+                line = _lines_of(frame.f_code)[frame.f_lineno]
+                if frame.f_lasti > line.enters_at:  # An error at the end of a ``with`` would skip its ``__exit__``.
+                    return self._on_event
                 self._check_cancel()
                 self._check_for_writes()
-                self._read_line(frame, _lines_of(frame.f_code)[frame.f_lineno])
+                self._read_line(frame, line)
             elif event == "return" and id(frame.f_code) in self._reading.cached_codes and _has_tensors(result):
                 raise CaptureError(f"it keeps the results of {frame.f_code.co_name} from one call to the next")
         except Exception as error:
@@ -170,7 +178,6 @@ class Observer:
         """Widen the watch to all that the line may touch, before it runs."""
         reads = self.reads
         global_count = len(reads.globals)
-        names = line.attributes | self._names_as_text(frame, line) if line.names & _BY_NAME else line.attributes
         for dotted in line.globals:
             reads.globals.setdefault((id(frame.f_globals), tuple(dotted)), frame.f_globals)
         for name in line.imports:
@@ -184,14 +191,20 @@ class Observer:
             values = tree_leaves([frame.f_locals.get(name) for name in line.variables])
             if any(value is integer for value in values for integer in self._integers):
                 raise TypeError("it asks for the type of an integer")  # It is traced again with the integer itself.
-        if not names <= reads.names or len(reads.globals) > global_count or self._is_out_of_date:
-            reads.names |= names
-            self._reading, self._is_out_of_date = Reading(self._state, reads), False
+        self._is_out_of_date |= len(reads.globals) > global_count
+        self._add_names(line.attributes)
+        if not _BY_NAME.isdisjoint(frame.f_code.co_names):
+            self._add_names(self._names_as_text(frame, line))
+
+    def _add_names(self, names: set[str]) -> None:
+        if self._is_out_of_date or not names <= self.reads.names:
+            self.reads.names |= names
+            self._reading, self._is_out_of_date = Reading(self._state, self.reads), False
             if self._reading.obstacle:
                 raise CaptureError(self._reading.obstacle)
 
     def _names_as_text(self, frame: types.FrameType, line: _Line) -> set[str]:
-        """Return every name that a line with ``getattr`` or the like may have worked out."""
+        """Return every name that a line may have worked out for ``getattr`` or the like."""
         values = [frame.f_locals.get(name) for name in line.variables]
         values += [token[1] for name, token in self._reading.values if name in line.names and isinstance(token, tuple)]
         texts = line.texts | {value for value in values if isinstance(value, str)}

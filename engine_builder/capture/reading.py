@@ -54,6 +54,7 @@ class Reads:
     """The classes of the arguments."""
     looked_up_anew: Collection[tuple[int, str]]
     """The attention functions, each by the ``id`` of its namespace and by its name."""
+    unwatched_functions: Collection[tuple[str, str]]
     codes: dict[int, types.CodeType] = field(default_factory=dict)
     """The code that has run, by its ``id``."""
     globals: dict[tuple[int, tuple[str, ...]], dict[str, Any]] = field(default_factory=dict)
@@ -137,9 +138,10 @@ class Reading:
         self.unread_names.update(namespace)
         for name in sorted(names.intersection(namespace).difference(left_out)):
             value = namespace[name]
-            if (id(namespace), name) in self._inputs or self._is_left_out(value) or (matters and not matters(value)):
-                continue
-            self._add(name, self.watch.entry(namespace, name))
+            if matters and not matters(value):
+                self.values.append((name, None))  # It may hide a base class's member.
+            elif (id(namespace), name) not in self._inputs and not self._is_left_out(value):
+                self._add(name, self.watch.entry(namespace, name))
         self.watch.absence(namespace, names.difference(namespace, left_out))
 
     def _add(self, name: Any, value: Any) -> None:

@@ -45,6 +45,8 @@ class Tracing(NamedTuple):
     """This finds the functions at whose calls a block is cut."""
     mode: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """This makes the context that a block's code is traced in. A host may replace its own operators there."""
+    unwatched_functions: tuple[tuple[str, str], ...] = ()
+    """The module and name of each of the host's functions that has no bearing on a result."""
 
 
 class Lent:

@@ -109,9 +109,6 @@ def test_a_call_beyond_a_plans_range_builds_another(pair):
     assert (calls_on_plans(handle), plan_count(handle)) == (6, 2)
 
 
-HIDDEN = torch.ones(32)
-
-
 def counting(block, x):
     block.calls = getattr(block, "calls", 0) + 1
     return x + block.linear(x) * block.calls
@@ -122,7 +119,6 @@ def counting(block, x):
     [
         (lambda block, x: block.linear(x) + torch.rand_like(x) * 0, {}, "rand"),
         (lambda block, x: block.linear(x) if x.sum() > 0 else x, {}, "torch cannot trace it"),
-        (lambda block, x: block.linear(x) * HIDDEN, {}, "neither one of its arguments nor one of its weights"),
         (lambda block, x, patch: patch(block.linear(x)), {"patch": torch.tanh}, "its argument patch holds a builtin"),
         (counting, {}, "changes its own attribute calls"),
     ],

@@ -1,11 +1,16 @@
 """What diffusers does with a model goes on working, whether it is set up before ``accelerate`` or after it."""
 
 import copy
+import pickle
+import re
 
 import diffusers
+import peft
 import pytest
 import torch
 from accelerate import cpu_offload
+from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0
+from diffusers.pipelines.ledits_pp import pipeline_leditspp_stable_diffusion as ledits
 from PIL import Image
 
 import engine_builder as eb
@@ -210,9 +215,158 @@ def test_8_bits_halve_the_weights_and_loras_still_apply(accelerate, precision):
         assert torch.dist(draw(pipe, **prompt).float(), expected) < 0.25 * torch.dist(without_lora, expected)
     assert calls_on_plans(handle) == 24
     assert {row.precision for row in handle.report().blocks} == {precision}
-    assert block_matrix_bytes(pipe) == block_matrix_bytes(stock) / 2
+    fused = [
+        weight for name, weight in stock.transformer.named_parameters() if re.search("blocks.*(to_v|proj_out).w", name)
+    ]
+    assert block_matrix_bytes(pipe) == (block_matrix_bytes(stock) + sum(weight.nbytes for weight in fused)) / 2
     handle.remove()
     assert block_matrix_bytes(pipe) == block_matrix_bytes(stock)
+
+
+def in_8_bits_with_a_float_twin(accelerate, precision):
+    """The twin's weights have the same rounding."""
+    twin, pipe = make_pipeline(), make_pipeline()
+    accelerate(twin, precision=precision).remove()
+    return twin, pipe, accelerate(pipe, precision=precision)
+
+
+def assert_same_weights(pipe, twin):
+    for ours, theirs in zip(pipe.transformer.parameters(), twin.transformer.parameters(), strict=True):
+        assert torch.equal(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:NVIDIA lists only weight-only INT8")
+@pytest.mark.parametrize(("precision", "safe_fusing"), [("fp8", False), ("int8", True)])
+def test_a_faint_lora_is_fused_whole_into_8_bit_weights_and_leaves_no_wear(accelerate, precision, safe_fusing):
+    twin, pipe, _ = in_8_bits_with_a_float_twin(accelerate, precision)
+    for each in (twin, pipe):
+        load_lora(each)
+    for change in [lambda each: each.fuse_lora(lora_scale=0.01, safe_fusing=safe_fusing), type(pipe).unfuse_lora] * 10:
+        change(twin)
+        change(pipe)
+        assert_same_weights(pipe, twin)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.data[:3].zero_(),
+        lambda weight: weight.data.t()[2].add_(1e-3),
+        lambda weight: weight.data.view(-1).chunk(4)[1].mul_(1.001),
+        lambda weight: weight.data.__setitem__([1, 5], 0.25),
+        lambda weight: torch.mul(weight.data, 1.001, out=weight.data),
+        lambda weight: setattr(weight, "data", weight.data * 1.001),
+    ],
+)
+def test_any_way_of_changing_an_8_bit_weight_is_kept(accelerate, change):
+    twin, pipe, _ = in_8_bits_with_a_float_twin(accelerate, "fp8")
+    for each in (twin, pipe):
+        change(each.transformer.single_transformer_blocks[1].proj_out.weight)
+    assert_same_weights(pipe, twin)
+
+
+def test_an_8_bit_model_is_pickled_as_floats_and_says_how_to_save_it(accelerate, tmp_path):
+    twin, pipe, handle = in_8_bits_with_a_float_twin(accelerate, "fp8")
+    pipe.transformer.single_transformer_blocks[0].requires_grad_(False)
+    unpickled = make_pipeline()
+    unpickled.transformer = pickle.loads(pickle.dumps(pipe.transformer))
+    assert torch.equal(draw(unpickled), draw(twin))
+    with pytest.raises(eb.InputError, match=r"Call remove\(\)"):
+        pipe.transformer.save_pretrained(tmp_path)
+    handle.remove()
+    frozen = [not block.proj_out.weight.requires_grad for block in pipe.transformer.single_transformer_blocks]
+    assert frozen == [True, False, False]
+    pipe.transformer.save_pretrained(tmp_path)
+    pipe.transformer = type(pipe.transformer).from_pretrained(tmp_path)
+    assert_same_weights(pipe, twin)
+
+
+def with_dora(pipe):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=4, target_modules=["to_v", "proj_mlp"], use_dora=True, init_lora_weights=False)
+    pipe.transformer.add_adapter(config)
+    for name, weight in pipe.transformer.named_parameters():
+        if "magnitude" in name:
+            weight.data.mul_(1.5)
+    return pipe.transformer.eval()
+
+
+def test_a_dora_runs_on_plans(accelerate):
+    stock, pipe = make_pipeline(), make_pipeline()
+    handle = accelerate(pipe)
+    for each in (stock, pipe):
+        with_dora(each)
+    assert relative_error(draw(pipe), draw(stock)) < 1e-5
+    assert calls_on_plans(handle) == 12
+
+
+def test_a_lora_that_is_swapped_in_hot_has_its_own_scale(accelerate):
+    stock, pipe = make_pipeline(), make_pipeline()
+    handle = accelerate(pipe)
+    results = []
+    for each in (stock, pipe):
+        each.enable_lora_hotswap(target_rank=8)
+        load_lora(each)
+        results.append(draw(each))
+        for layer in each.transformer.modules():  # This is what PEFT does for a LoRA with another alpha.
+            if hasattr(layer, "scaling"):
+                layer.scaling["style"].fill_(0.3)
+        results.append(draw(each))
+    assert relative_error(results[1], results[0]) > 1e-3
+    assert max(map(relative_error, results[2:], results[:2])) < 1e-5
+    assert calls_on_plans(handle) == 24
+
+
+def small_unet():
+    torch.manual_seed(0)
+    return diffusers.UNet2DConditionModel(
+        sample_size=16,
+        block_out_channels=(32, 32),
+        layers_per_block=1,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=32,
+        attention_head_dim=4,
+    ).eval()
+
+
+@torch.no_grad()
+def test_an_ip_adapter_runs_on_plans_at_any_scale(accelerate):
+    def with_adapter(unet):
+        torch.manual_seed(1)
+        processors = {
+            name: IPAdapterAttnProcessor2_0(32, 32, scale=0.6) if "attn2" in name else processor
+            for name, processor in unet.attn_processors.items()
+        }
+        unet.set_attn_processor(processors)
+        return unet
+
+    stock, unet = with_adapter(small_unet()), with_adapter(small_unet())
+    handle = accelerate(unet)
+    arguments = (noise(2, 4, 16, 16), 5, (noise(2, 7, 32), [noise(2, 1, 4, 32)]))
+    for scale in (0.6, 0.2):
+        for processor in (*stock.attn_processors.values(), *unet.attn_processors.values()):
+            getattr(processor, "scale", [None])[0] = scale
+        assert relative_error(unet(*arguments).sample, stock(*arguments).sample) < 1e-5
+    assert calls_on_plans(handle) == 8
+
+
+@torch.no_grad()
+def test_ledits_gets_its_attention_maps(accelerate):
+    def maps_of(unet):
+        store = ledits.LeditsAttentionStore(average=False, batch_size=1, max_resolution=16)
+        processors = {
+            name: ledits.LEDITSCrossAttnProcessor(store, "up", pnp=False, editing_prompts=1) if "attn2" in name else old
+            for name, old in unet.attn_processors.items()
+        }
+        unet.set_attn_processor(processors)
+        unet(noise(2, 4, 16, 16), 5, noise(2, 7, 32))
+        return torch.cat([each.flatten() for each in store.step_store["up_cross"]])
+
+    unet = small_unet()
+    accelerate(unet)
+    with pytest.warns(UserWarning, match="runs in torch, because it changes"):
+        assert torch.equal(maps_of(unet), maps_of(small_unet()))
 
 
 @pytest.mark.parametrize("feature", [name for name in FEATURES if "offloading" in name and "LoRA" not in name])

@@ -26,7 +26,8 @@ from engine_builder.comfyui.blocks.weights import (
 )
 from engine_builder.core.errors import CaptureError
 
-_TRACING = Tracing(attention_functions, EagerKitchen)
+_TRACING = Tracing(attention_functions, EagerKitchen, (("comfy.ops", "run_every_op"),))
+"""That function only looks for a cancel."""
 _LOADING_ATTRIBUTES = frozenset(
     {
         *("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function"),

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from comfy.patcher_extension import WrappersMP
 
 from engine_builder.blocks.captures import Captures
 from engine_builder.blocks.finding import find_blocks
@@ -71,10 +72,12 @@ class BlockRun:
             raise CannotRunError(f"{type(denoiser).__name__} has no repeated blocks that a plan could run")
         if patcher.get_additional_models_with_key("multigpu") or getattr(patcher, "is_multigpu_base_clone", False):
             raise CannotRunError("it has copies on other GPUs")
+        if patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
+            raise CannotRunError("a compile node has taken it over. Use only one of the two nodes")
         self.node_settings = node_settings
         self.shared = _plans_of(patcher)
         plans = self.shared.plans
-        plans.loader.retry_failures()
+        plans.loader.check_again()  # ComfyUI may load the weights in another way than in the last run.
         device = patcher.load_device
         usable = usable_quantizations(plans.target, device)
         self._allows_int8 = node_settings.precision == "int8" and "int8" in usable
@@ -87,6 +90,8 @@ class BlockRun:
             )
             for block in blocks
         ]
+        for layer in self._layers:
+            layer.kind.layer_count += 1
         replaced = [layer for layer in self._layers if not install_innermost(layer.block.module, layer)]
         try:
             for layer in replaced:
