@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from engine_builder.capture.libraries import is_muted, only_computes
 from engine_builder.capture.module_state import TORCH_HOOKS, ModuleState
 from engine_builder.capture.reading import Reading, Reads
+from engine_builder.capture.snapshot import Snapshot
 from engine_builder.core.errors import CaptureError
 
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr", "attrgetter", "__getattribute__", "__setattr__"})
@@ -96,6 +97,8 @@ class Observer:
         self._state = state
         self._check_cancel = check_cancel
         self._reading = Reading(state, reads)
+        self._before = Snapshot()
+        self._before.add(self._reading.watch)
         self._is_out_of_date = False
         self._muting_frame: types.FrameType | None = None
         self._paths: Mapping[int, str] = {}
@@ -109,14 +112,14 @@ class Observer:
         sys.settrace(self._on_call)
         try:
             yield
-            sys.settrace(None)
-            self._check_for_writes()
         except _Stop as stop:
             raise stop.error from None
         finally:
             sys.settrace(earlier)
-            if not self._reading.watch.is_current():
-                self._reading.watch.undo()
+            changed = self._before.restore()
+        if changed:
+            names = (name for name in changed if isinstance(name, str) and name != "cell_contents")
+            raise CaptureError(f"it changes {next(names, 'something outside itself')} as it runs")
 
     def reading(self) -> Reading:
         """Return what the run has read. Raise ``CaptureError`` if a plan cannot stand for that."""
@@ -162,17 +165,12 @@ class Observer:
                 if frame.f_lasti > line.enters_at:  # An error at the end of a ``with`` would skip its ``__exit__``.
                     return self._on_event
                 self._check_cancel()
-                self._check_for_writes()
                 self._read_line(frame, line)
             elif event == "return" and id(frame.f_code) in self._reading.cached_codes and _has_tensors(result):
                 raise CaptureError(f"it keeps the results of {frame.f_code.co_name} from one call to the next")
         except Exception as error:
             raise _Stop(error) from None
         return self._on_event
-
-    def _check_for_writes(self) -> None:
-        if not self._reading.watch.is_current():
-            raise CaptureError(f"it changes {self._reading.watch.undo() or 'something outside itself'} as it runs")
 
     def _read_line(self, frame: types.FrameType, line: _Line) -> None:
         """Widen the watch to all that the line may touch, before it runs."""
@@ -200,6 +198,7 @@ class Observer:
         if self._is_out_of_date or not names <= self.reads.names:
             self.reads.names |= names
             self._reading, self._is_out_of_date = Reading(self._state, self.reads), False
+            self._before.add(self._reading.watch)
             if self._reading.obstacle:
                 raise CaptureError(self._reading.obstacle)
 

@@ -6,10 +6,12 @@ code's globals reaches all that the run can have seen. A capture stands for any 
 
 import builtins
 import collections
+import contextvars
 import enum
 import functools
 import pathlib
 import re
+import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
@@ -185,6 +187,11 @@ class Reading:
                 self._add(name, getattr(value, attribute))
         elif cls in (types.BuiltinFunctionType, types.MethodWrapperType):
             self._add_builtin(name, value)
+        elif cls is contextvars.ContextVar:
+            self._add(name, self.watch.place(_value_in_context, value, None))
+        elif cls is threading.local:
+            for attribute in sorted(self._reads.names.difference(dir(cls))):
+                self._add(attribute, self.watch.place(getattr, value, attribute))
         elif cls is weakref.ref:
             self._add(name, value())
         elif isinstance(value, (*_CONTAINERS, tuple, frozenset, types.SimpleNamespace, torch.nn.Module)):
@@ -277,7 +284,7 @@ class Reading:
         items: Iterable[tuple[Any, Any]] = enumerate(container)
         self.values.append((name, len(container)))
         if isinstance(container, _CONTAINERS):
-            self.watch.contents(container)
+            self.watch.items(container)
         if isinstance(container, dict):
             items = dict.items(container)
         elif isinstance(container, set | frozenset):
@@ -314,6 +321,13 @@ class _Identical:
 
 def _class_of(value: Any, *_: Any) -> type:
     return type(value)
+
+
+def _value_in_context(variable: contextvars.ContextVar[Any], *_: Any) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ABSENT
 
 
 def _item_at(items: list[Any], index: int, _: Any) -> Any:

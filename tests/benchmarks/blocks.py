@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 from tests.benchmarks.measure import Table, measure, trt_build
@@ -75,6 +76,7 @@ def compile_alone(folder):
     counts = {
         "kernels": len(kernels),
         "scratch": compiled.activation_bytes,
+        "is_converted": bool(job.network.arithmetics),
         "copies": [kernel.reads for kernel in kernels if _copies_a_weight(kernel, weight_names)],
         "size": (folder / PLAN_FILE).stat().st_size,
     }
@@ -92,7 +94,8 @@ def count_models(table, work, names):
         table.row(f"{name}: plans, of {kernels} kernels", sum(count["size"] for count in counts), 10e6, "MB", 1)
         table.row(f"{name}: the builder's RAM", max(count["memory"] for count in counts), 0.5e9, "GB", 1)
         table.row(f"{name}: working memory at the widest", max(count["scratch"] for count in counts), 6e9, "GB", 1)
-        table.none(f"{name}: copied weights", *(len(count["copies"]) for count in counts))
+        counts = [count for count in counts if not count["is_converted"]]  # The others convert their weights by design.
+        table.none(f"{name}: weights copied in bf16", *(len(count["copies"]) for count in counts))
         for count in counts:
             for reads in count["copies"]:
                 print(f"{name} has a kernel that reads {reads}", file=sys.stderr)
@@ -118,6 +121,10 @@ def time_python(table, work):
             samples.append(time.perf_counter() - started)
         (row,) = handle.report().blocks
         assert (row.runs_on, row.calls) == ("tensorrt", 5002), row
+    layer = calls[0][0].forward
+    (decision,) = layer._decisions.values()
+    watching = min(timeit.repeat(lambda: layer.block.is_as_described() and decision.watch.is_current(), number=2000))
+    table.row("Watching one block's call", watching / 2000, 30e-6, "us", 1)
     table.row("Python time for one plan's call", statistics.median(samples) / len(row.keys), 150e-6, "us", 1)
 
 

@@ -25,7 +25,7 @@ def _idle(*args):
 def _idle_attention(attention, args, kwargs):
     attention.function.read()
     query = args[0] if args else kwargs["query"]
-    return query.new_empty(attention.function.result_shape(*args, **kwargs))
+    return query.new_empty(attention.function.result_shape(*args, **kwargs | {"transformer_options": None}))
 
 
 def _pass_unchecked(block, route, call):

@@ -17,13 +17,17 @@ from tests.support.denoisers import noise, relative_error
 
 STATES = noise(2, 7, 32)
 SOURCE = """
+import contextvars
 import os
+import threading
 import types
 
 import torch
 from torch.nn import functional
 
 GAIN = 1.0
+CONTEXT = contextvars.ContextVar("gain", default=1.0)
+LOCAL = threading.local()
 TABLE = {"gain": [1.0]}
 SHIFT = torch.zeros(32)
 
@@ -71,6 +75,7 @@ class Block(torch.nn.Module):
         y = self.scale(self.processor(activation(self.linear(x)))) * self.config.mask + SHIFT
         y = y * (GAIN * TABLE["gain"][0] * self.slotted.gain * self.gains[0] * abs(-1))
         y = y * getattr(self.config.inner, f"gain_{self.number}") * getattr(self, "extra", 1.0)
+        y = y * CONTEXT.get() * getattr(LOCAL, "gain", 1.0)
         return x + 0.1 * y * float(os.environ.get("TEST_GAIN", "1"))
 
 
@@ -99,6 +104,8 @@ CHANGES = {
     "a global": lambda program, value: setattr(program, "GAIN", value),
     "an item of a global": lambda program, value: program.TABLE["gain"].__setitem__(0, value),
     "a global tensor, in place": lambda program, value: program.SHIFT.fill_(value),
+    "a context variable": lambda program, value: program.CONTEXT.set(value),
+    "a thread's variable": lambda program, value: setattr(program.LOCAL, "gain", value),
     "a global function": lambda program, value: setattr(
         program, "activation", functools.partial(program.activation, offset=value)
     ),
@@ -254,6 +261,22 @@ def test_a_block_that_writes_outside_its_results_runs_in_torch_and_no_trace_is_l
         return pytest.warns(UserWarning, match="runs in torch, because it (changes|uses|calls)")
 
     torch.testing.assert_close(run(accelerated), run(lambda _: contextlib.nullcontext()), rtol=0, atol=0)
+
+
+def test_a_setting_that_is_changed_and_put_back_is_no_side_effect(accelerate):
+    settings = types.SimpleNamespace(gain=1.0)
+
+    def block_code(block, x):
+        usual, settings.gain = settings.gain, 0.5
+        x = x + block.linear(x) * settings.gain
+        settings.gain = usual
+        return x + block.linear(x) * settings.gain
+
+    model = stack_of(block_code)
+    handle = accelerate(model)
+    for settings.gain in (1.0, 2.0):
+        assert_same(model, stack_of(block_code))
+    assert calls_on_plans(handle) == 4
 
 
 def test_a_cache_of_results_never_holds_a_fake_tensor(accelerate):

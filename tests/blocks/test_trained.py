@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from engine_builder.blocks import plans
+from engine_builder.blocks import plans, trial
 from engine_builder.runtime import onnx_runner
 from engine_builder.target.cards import card_named
 from tests.support.blocks import calls_on_plans
@@ -112,3 +112,39 @@ MISSED = pytest.mark.xfail(reason="unmasked padding magnifies every rounding, an
 def test_rotated_int8_is_within_its_limit(on_card, name):
     ran, error = on_card(name, torch.bfloat16, "rtx4090", "int8")
     assert ran == "int8" and error <= 0.08
+
+
+def with_rope_reversed(run, leaves, attend):
+    *_, sin = (index for index, leaf in enumerate(leaves) if getattr(leaf, "ndim", 0) == 3)
+    return run([-leaf if index == sin else leaf for index, leaf in enumerate(leaves)], attend)
+
+
+def with_attention_dropped(run, leaves, attend):
+    return run(leaves, lambda *call: torch.zeros_like(attend(*call)))
+
+
+def with_its_input_returned(run, leaves, attend):
+    run(leaves, attend)
+    return [leaves[0]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(torch.float32, None), (torch.float16, None), *((torch.bfloat16, each) for each in (None, "fp8", "int8"))],
+)
+def test_the_check_passes_right_plans_and_fails_wrong_ones_in_every_layer(on_card, monkeypatch, dtype, precision):
+    compare, passed = trial._run_and_compare, []
+
+    def compare_wrong_plans_first(block, route, call):
+        for fault in (with_rope_reversed, with_attention_dropped, with_its_input_returned):
+            wrong = copy.copy(route)
+            wrong.plan, wrong.run = copy.copy(route.plan), functools.partial(fault, route.run)
+            compare(block, wrong, call)
+            passed.extend([] if wrong.plan.fault else [(block.module.self_attn.layer_idx, fault.__name__)])
+        compared.append(block.module)
+        return compare(block, route, call)
+
+    compared = []
+    monkeypatch.setattr(trial, "_run_and_compare", compare_wrong_plans_first)
+    on_card(LLAMA, dtype, "rtx4090", precision)
+    assert passed == [] and len(set(compared)) == 30
