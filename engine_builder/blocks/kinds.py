@@ -67,7 +67,7 @@ class Kind:
         return self.outcomes.pop(_key_of(outcome.choice), None) is not None
 
     def tell(self, outcome: Outcome) -> None:
-        """Tell the user the first time that a block runs in torch for some reason. Being slower is only worth a note."""
+        """Say so the first time that a block runs in torch for some reason. Being slower is only worth a note."""
         choice = outcome.choice
         if choice.reason and not outcome.is_told:
             outcome.is_told = True

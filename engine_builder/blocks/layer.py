@@ -76,7 +76,7 @@ class Layer:
                 self._decisions.clear()
             call = block.flatten(args, kwargs)
             check_modes(call.leaves, block.weights)
-            forms = [
+            forms: list[Any] = [
                 each if type(each) is int else (type(each), each.layout, each.dtype, each.shape, each.device)
                 for each in call.leaves
             ]

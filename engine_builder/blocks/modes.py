@@ -22,10 +22,10 @@ def check_modes(leaves: list[Any], weights: Callable[[], list[Any]]) -> None:
         raise CaptureError("it is called under torch.autocast, which chooses other types than a plan has")
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         raise CaptureError("a hook has been registered for every module")
-    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         raise CaptureError("torch is tracing, counting or transforming its operators")
     if torch._C._len_torch_function_stack():
-        for mode in torch.overrides._get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+        for mode in torch.overrides._get_current_function_mode_stack():
             if not isinstance(mode, DeviceContext):
                 raise CaptureError(f"it is called under a {type(mode).__name__}, which may change any operator")
 

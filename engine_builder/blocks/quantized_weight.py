@@ -25,8 +25,8 @@ class _Matrix:
 class QuantizedWeight(torch.Tensor):
     """A matrix of 8-bit values, or a view of one. It has the float type of the weight that it replaced.
 
-    Moving it moves the 8 bits, and reading it gives floats. Changing it, as fusing a LoRA does, turns it into floats for
-    good, because most of a small change would be rounded away.
+    Moving it moves the 8 bits, and reading it gives floats. Changing it, as fusing a LoRA does, turns it into floats
+    for good, because most of a small change would be rounded away.
     """
 
     _matrix: _Matrix
@@ -108,10 +108,10 @@ class QuantizedWeight(torch.Tensor):
     storage = untyped_storage
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return torch.nn.Parameter(self.to_float(), self.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return torch.nn.Parameter(self.to_float(), self.requires_grad).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"QuantizedWeight({self.stored_values.dtype}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"QuantizedWeight({self.stored_values.dtype} for {self.dtype}, {tuple(self.shape)}, on {self.device})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

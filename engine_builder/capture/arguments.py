@@ -93,13 +93,14 @@ class _UnreadableError(CaptureError):
 def entries_of(value: Any) -> Entries:
     if isinstance(value, dict):
         return value
-    if not callable(value) and not has_hidden_state(type(value)) and not isinstance(value, set | frozenset | deque):
+    cls: Any = type(value)
+    if not callable(value) and not has_hidden_state(cls) and not isinstance(value, set | frozenset | deque):
         if hasattr(value, "__dict__"):
             attributes: Entries = vars(value)
             return attributes
-        if type(value).__base__ is object and getattr(value, "__slots__", None):
+        if cls.__base__ is object and getattr(value, "__slots__", None):
             return _Slots(value)
-    raise _UnreadableError(type(value))
+    raise _UnreadableError(cls)
 
 
 class _Slots(Entries):

@@ -18,7 +18,7 @@ class View(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    index: int | None
+    position: int | None
     """Which of the call's results it is, if there are several."""
 
 
@@ -60,9 +60,9 @@ def with_view_replaced(view: View, value: torch.Tensor) -> torch.Tensor:
         if name == "slice":
             return source.slice_scatter(value, *given.values())  # type: ignore[no-any-return]
         if name in ("select", "unbind"):
-            return source.select_scatter(value, given["dim"], given.get("index", view.index))  # type: ignore[no-any-return]
+            return source.select_scatter(value, given["dim"], given.get("index", view.position))  # type: ignore[no-any-return]
         if name in ("chunk", "split", "split_with_sizes"):
             axis = given["dim"]
-            start = sum(piece.shape[axis] for piece in view.result[: view.index])
+            start = sum(piece.shape[axis] for piece in view.result[: view.position])
             return source.slice_scatter(value, axis, start, start + value.shape[axis])  # type: ignore[no-any-return]
     raise CaptureError(f"it writes through a view that {view.func} has made, which a plan cannot follow")

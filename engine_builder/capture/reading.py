@@ -73,7 +73,7 @@ class Reading:
     def __init__(self, state: ModuleState, reads: Reads, is_rough: bool = False) -> None:
         """A rough reading leaves out numbers, tensors and items, which a block with side effects keeps changing."""
         self.watch = Watch()
-        self.values: list[tuple[Any, Hashable]] = []
+        self.values: list[tuple[Any, Any]] = []
         """Each place's name and something that stands for its value, in an order that all layers share."""
         self.tensors: list[torch.Tensor] = []
         """The tensors that are not among the layer's weights."""
@@ -220,6 +220,8 @@ class Reading:
         """Each layer may have its own copy of one lambda, so a function is known by its code and what that reads."""
         code = function.__code__
         self.values.append((name, (code, _Identical(function.__globals__))))
+        if hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable"):
+            self.obstacle = f"it calls {function.__name__}, which torch.compile has taken over"
         if id(code) not in self._reads.codes:
             return
         if not only_computes(function.__globals__.get("__name__", "")):
@@ -247,7 +249,7 @@ class Reading:
             self.obstacle = f"it calls {function.__name__}, which a plan would not"
 
     def _add_instance(self, name: Any, value: Any) -> None:
-        cls = type(value)
+        cls: Any = type(value)
         self.values.append((name, cls))
         if has_hidden_state(cls):
             self.obstacle = f"it uses {name}, which is a {cls.__name__} and may change unseen"

@@ -123,7 +123,7 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func is _ATEN.lift_fresh.default:
             return self._literal(args[0])
-        args, kwargs = map_aggregate((args, kwargs), self._as_fake)  # type: ignore[misc]
+        args, kwargs = map_aggregate((args, kwargs), self._as_fake)
         if func is _ATEN.detach_.default:
             return args[0]
         if func._schema.is_mutable:
@@ -185,7 +185,7 @@ class Recorder(TorchDispatchMode):
                 return self._with_value(self.graph.call_function(number), value)
             return self.node_of(value) if isinstance(value, torch.Tensor) else value
 
-        args, kwargs = map_aggregate((tuple(args), kwargs), as_argument)  # type: ignore[misc]
+        args, kwargs = map_aggregate((tuple(args), kwargs), as_argument)
         return self._with_value(self.graph.call_function(target, args, kwargs), result)
 
     @staticmethod

@@ -31,11 +31,13 @@ class Snapshot:
 
     def restore(self) -> list[Any]:
         """Put back what was there, and return the key of each place that had changed."""
-        changed = []
+        changed: list[Any] = []
         for container, contents in self._containers.values():
             if not _holds_the_same(container, contents):
                 changed.append(None)
-                kind = collections.OrderedDict if isinstance(container, collections.OrderedDict) else type(contents)
+                kind: Any = (
+                    collections.OrderedDict if isinstance(container, collections.OrderedDict) else type(contents)
+                )
                 kind.clear(container)
                 (kind.extend if hasattr(kind, "extend") else kind.update)(container, contents)
         for (_, key), (getter, owner, value) in self._places.items():

@@ -166,7 +166,7 @@ def _contents(value: Any) -> dict[Any, Any]:
 
 def _stores(objects: list[Any], before: list[dict[Any, Any]]) -> dict[tuple[int, Any], Any]:
     """Return the entries that a block has set in its arguments."""
-    stores = {}
+    stores: dict[tuple[int, Any], Any] = {}
     for index, (value, earlier) in enumerate(zip(objects, before, strict=True)):
         now = _contents(value)
         changed = [key for key in now if key not in earlier or earlier[key] is not now[key]]

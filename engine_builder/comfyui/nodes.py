@@ -4,7 +4,7 @@ from typing import Any
 
 from engine_builder.comfyui import model as models
 from engine_builder.comfyui.settings import IF_OUTSIDE_CHOICES, IF_UNSUPPORTED_CHOICES, OBSTACLES, NodeSettings
-from engine_builder.comfyui.status import in_node_terms, status_of
+from engine_builder.comfyui.status import in_node_terms, running_node_types, status_of
 from engine_builder.core.errors import InputError
 from engine_builder.families.registry import FAMILIES
 from engine_builder.networks.dtypes import FLOAT_TYPES
@@ -49,13 +49,16 @@ def _checked_settings(inputs: dict[str, Any]) -> NodeSettings:
 class _Node:
     CATEGORY = "trt-build"
     FUNCTION = "accelerate"
-    IDLE_STATUS: str
 
     @classmethod
     def IS_CHANGED(cls, node: str | None = None, **inputs: Any) -> bool:
         """ComfyUI asks this as every run starts, even if it has the node's result already. The status is reset here."""
-        status_of(node).reset(cls.IDLE_STATUS)
+        status_of(node).reset(cls.status_if_unused())
         return False
+
+    @classmethod
+    def status_if_unused(cls) -> str:
+        return "Not used in this run. Either the nodes after it had their results already, or none of them needs it."
 
 
 class TrtBuildModel(_Node):
@@ -65,7 +68,12 @@ class TrtBuildModel(_Node):
     )
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("The same model, which a sampler now runs on TensorRT.",)
-    IDLE_STATUS = "No sampler has used this model in this run. A merge drops this node from its second model."
+
+    @classmethod
+    def status_if_unused(cls) -> str:
+        has_merge = any(name.startswith("ModelMerge") for name in running_node_types())
+        advice = " A merge drops this node from its second model, so put it after the merge."
+        return super().status_if_unused() + advice * has_merge
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -94,7 +102,6 @@ class TrtBuildVae(_Node):
     )
     RETURN_TYPES = ("VAE",)
     OUTPUT_TOOLTIPS = ("The same VAE, which now encodes and decodes on TensorRT.",)
-    IDLE_STATUS = "No node has used this VAE in this run."
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:

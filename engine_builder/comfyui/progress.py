@@ -19,6 +19,14 @@ _STAGES = {
     "publish": ("saving the plan", 95, 100),
 }
 """Each stage's description, and the percentages at which it starts and ends."""
+_REASONS = {
+    "TensorRT": "TensorRT has been updated",
+    "driver": "the GPU's driver has changed",
+    **dict.fromkeys(("gpu", "GPUs"), "the stored one is for another GPU"),
+    "residuals False": "ControlNets need one of their own",
+    **dict.fromkeys(("precision", "quantization"), "none has been built in this precision yet"),
+}
+"""A user's words for a difference between the plan that is needed and a stored one."""
 
 
 class BuildProgress:
@@ -39,6 +47,9 @@ class BuildProgress:
         except CancelledError:
             model_management.throw_exception_if_processing_interrupted()
             raise
+        finally:
+            if self._bar:
+                status.show_for_now("")
 
     def __call__(self, event: Event) -> None:
         if event.kind == "warning":
@@ -62,6 +73,9 @@ class BuildProgress:
 
 
 def _plain_reason(cache_reason: str) -> str:
-    if cache_reason == "not built yet":
-        return "none has been built for this kind of model yet"
-    return f"no stored plan serves it ({in_node_terms(cache_reason)})"
+    """The cache gives a sentence, or else the fields in which its nearest plan differs, as ``name old -> new``."""
+    if " -> " not in cache_reason and cache_reason != "not built yet":
+        return in_node_terms(cache_reason)
+    differences = cache_reason.split(", ")
+    reasons = (why for name, why in _REASONS.items() if any(each.startswith(f"{name} ") for each in differences))
+    return next(reasons, "none has been built for this kind of model yet")

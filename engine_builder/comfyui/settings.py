@@ -96,11 +96,11 @@ class NodeSettings:
     def show_ending(self, error: BaseException) -> None:
         """Say on our node why the work ended early, since ComfyUI marks only the node that was running."""
         if isinstance(error, InterruptProcessingException):
-            self.status.add_result("The run was cancelled.")
+            self.status.add_result("The run was cancelled.", leads=True)
         elif isinstance(error, StoppedError):
-            self.status.add_result(f"Stopped. {error}", logging.WARNING)
+            self.status.add_result(f"Stopped. {error}", logging.WARNING, leads=True)
         else:
-            self.status.add_result(f"The run failed: {in_node_terms(error)[:300]}.", logging.WARNING)
+            self.status.add_result(f"The run failed: {in_node_terms(error)[:300]}.", logging.WARNING, leads=True)
 
     @contextlib.contextmanager
     def showing_ending(self) -> Iterator[None]:

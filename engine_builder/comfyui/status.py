@@ -19,25 +19,37 @@ class Status:
         self._results: list[str] = []
         self._shown = ""
 
-    def reset(self, text: str) -> None:
-        """Forget the last run, and show this until there is something else to say."""
+    def reset(self, if_unused: str) -> None:
+        """Forget the last run. The page shows ``if_unused`` if this one ends with nothing more to say."""
         self._results.clear()
-        self._shown = ""
-        self.show_for_now(text)
+        self._send("", if_unused)
 
     def show_for_now(self, text: str) -> None:
         """Show what is happening, until the next message."""
         text = "\n".join(filter(None, [*self._results, text]))
-        if self._node is not None and text != self._shown:
-            self._shown = text
-            PromptServer.instance.send_progress_text(text, self._node)
+        if text != self._shown:
+            self._send(text)
 
-    def add_result(self, text: str, level: int = logging.INFO) -> None:
+    def add_result(self, text: str, level: int = logging.INFO, leads: bool = False) -> None:
         """Log something that has happened, and show it for the rest of the run."""
         if text not in self._results:
             log.log(level, "trt-build: %s", text)
-            self._results.append(text)
+            self._results.insert(0 if leads else len(self._results), text)
         self.show_for_now("")
+
+    def _send(self, text: str, if_unused: str = "") -> None:
+        """``web/status.js`` knows which workflow the prompt came from."""
+        self._shown = text
+        if self._node is not None:
+            server = PromptServer.instance
+            status = {"prompt_id": server.last_prompt_id, "node": self._node, "text": text, "if_unused": if_unused}
+            server.send_sync("trt-build.status", status, server.client_id)
+
+
+def running_node_types() -> set[str]:
+    """Return the types of the nodes in the workflow that is running."""
+    running, _ = PromptServer.instance.prompt_queue.get_current_queue_volatile()
+    return {node["class_type"] for _, _, prompt, *_ in running for node in prompt.values()}
 
 
 @functools.lru_cache(1024)

@@ -12,6 +12,8 @@ import torch
 from comfy.ldm.flux.layers import DoubleStreamBlock
 from comfy.quant_ops import QuantizedTensor
 
+MIXED_PRECISION = comfy.ops.mixed_precision_ops()
+
 
 def stored_tensors(name, rows, columns):
     """Return a layer's tensors as a file has them. They are never read, so they take no memory."""
@@ -32,7 +34,7 @@ def make_block(name):
     if name in ("bf16", "plain fp8"):
         dtype = torch.bfloat16 if name == "bf16" else torch.float8_e4m3fn
         return DoubleStreamBlock(**sizes, dtype=dtype, operations=comfy.ops.manual_cast)
-    block = DoubleStreamBlock(**sizes, dtype=torch.bfloat16, operations=comfy.ops.mixed_precision_ops())
+    block = DoubleStreamBlock(**sizes, dtype=torch.bfloat16, operations=MIXED_PRECISION)
     for layer in block.modules():
         if hasattr(layer, "in_features"):
             tensors, description = stored_tensors(name, layer.out_features, layer.in_features)
@@ -81,6 +83,7 @@ def measure(name, checkout):
             started = time.perf_counter()
             layer(**call)
             samples.append(time.perf_counter() - started)
+    assert len(kind.outcomes) == 1, [outcome.why_in_torch for outcome in kind.outcomes.values()]
     (outcome,) = kind.outcomes.values()
     assert (outcome.why_in_torch, outcome.calls) == ("", 5000), outcome
     return statistics.median(samples) / len(outcome.choice.plan.engines)

@@ -29,7 +29,11 @@ def spy(owner, method, describe):
     setattr(owner, method, lambda *args, **named: print(describe(*args), flush=True) or original(*args, **named))
 
 
-spy(PromptServer, "send_progress_text", lambda _, text, node: f"STATUS {json.dumps(text)}")
+def describe_status(server, event, data, *_):
+    return f"STATUS {json.dumps(data['text'] or data['if_unused'])}" if event == "trt-build.status" else ""
+
+
+spy(PromptServer, "send_sync", describe_status)
 spy(comfy.utils.ProgressBar, "update_absolute", lambda bar, value, *_: f"BAR {value} of {bar.total}")
 
 for stock in (known.SD15, known.SD20, known.SDXL):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 import zlib
+from unittest import mock
 
 import comfy.controlnet
 import comfy.ldm.flux.controlnet
@@ -169,6 +171,17 @@ def patched(model, patch):
         options = arguments["transformer_options"] | {"optimized_attention_override": ScaleAttention()}
         return extra["original_block"](arguments | {"transformer_options": options})
 
+    def with_an_extra_pass(arguments, extra):
+        """Spatiotemporal guidance swaps a module's function for one pass, as this does."""
+        module = sys.modules["comfy.ldm.wan.model"]
+        name, swapped = {
+            "attention": ("optimized_attention", lambda q, k, v, *_, **__: q),
+            "rope": ("apply_rope1", lambda x, _: x),
+        }[patch.split()[-1]]
+        with mock.patch.object(module, name, swapped):
+            perturbed = extra["original_block"](arguments)["img"]
+        return {"img": 2 * extra["original_block"](arguments)["img"] - perturbed}
+
     def unloading_after_a_step(apply_model, call):
         result = apply_model(call["input"], call["timestep"], **call["c"])
         patcher = apply_model.__self__.current_patcher
@@ -186,7 +199,9 @@ def patched(model, patch):
     elif patch == "one layer":
         model.add_object_patch("diffusion_model.blocks.1.ffn.1.forward", torch.nn.functional.relu6)
     else:
-        function = {"around one block": around, "attention of one block": with_other_attention}[patch]
+        function = {"around one block": around, "attention of one block": with_other_attention}.get(
+            patch, with_an_extra_pass
+        )
         model.set_model_patch_replace(function, "dit", "double_block", 1)
     return model
 

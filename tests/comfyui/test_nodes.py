@@ -113,7 +113,7 @@ def test_the_image_is_comfyuis_own_and_the_plan_made_it(host, case):
     assert psnr(ours, theirs) >= LEAST_PSNR
     assert ours.calls["unet"] >= 3 and "torch unet" not in ours.calls and "unet" not in theirs.calls
     assert "missing" not in theirs.log.lower()
-    assert ours.status == f"The model ran {ON_A_PLAN} in fp16."
+    assert ours.status == f"The model ran {ON_A_PLAN} in fp16, with the plan's own attention."
     if case not in ("sd1", "hires fix", "batch", "fp8 weights"):  # or the case would prove nothing
         assert psnr(ours, host.run(draw(model()))) < LEAST_PSNR
 
@@ -210,7 +210,10 @@ def test_the_faster_of_a_plan_and_torch_runs_and_the_times_are_remembered(host, 
     def run(gpu, torch_ms, plan_ms):
         return host.run(draw(sabotaged(fast(model(), if_unsupported="stop"), f"times {gpu} {torch_ms} {plan_ms}")))
 
-    assert run("quick", 3, 2).status == f"The model ran {ON_A_PLAN} in fp16, 1.50x as fast as torch."
+    assert (
+        run("quick", 3, 2).status
+        == f"The model ran {ON_A_PLAN} in fp16, with the plan's own attention, 1.50x as fast as torch."
+    )
     slower, remembered = run("slow", 2, 3), run("slow", 9, 1)
     assert slower.status == "This model runs in torch, because torch is faster on this GPU (2 ms against 3 ms)."
     assert (remembered.status, remembered.calls.keys()) == (slower.status, {"torch unet", "torch vae_decoder"})
@@ -233,7 +236,23 @@ def test_a_plan_that_cannot_fit_is_refused_before_any_build_or_eviction(host, sa
 def test_a_merge_that_drops_the_node_is_not_silent(host):
     host.run(draw(fast(model("sd1-other"))))
     merged = host.run(draw(Node("ModelMergeSimple", model1=model(), model2=fast(model("sd1-other")), ratio=0.4)))
-    assert "unet" not in merged.calls and "No sampler has used this model in this run" in merged.status
+    assert "unet" not in merged.calls and re.fullmatch("Not used in this run.*A merge drops.*", merged.status)
+
+
+def test_a_status_says_only_what_is_true_of_its_run(host):
+    workflow = draw(fast(model("sd1-other")))
+    assert not any("merge" in status for status in host.run(workflow).statuses)
+    too_wide = Node("EmptyLatentImage", width=2056, height=64, batch_size=1)
+    stopped = host.run(draw(fast(model(), if_outside="stop", if_unsupported="stop"), latent=too_wide))
+    assert stopped.status.startswith("Stopped.") and "up to 2048" in stopped.status and "max_size" not in stopped.status
+    guided = host.run(draw(Node("PerturbedAttentionGuidance", model=fast(model()), scale=3.0)))
+    assert guided.status.startswith("This model runs in torch") and "\n" not in guided.status
+
+
+def test_a_wider_plan_that_fails_does_not_advise_a_lower_max_size(host, sabotaged):
+    wide = Node("EmptyLatentImage", width=1032, height=64, batch_size=1)
+    failed = host.run(draw(sabotaged(fast(model(), max_size=256), "build"), latent=wide))
+    assert "Make the image smaller than 256" in failed.status and "max_size" not in failed.status
 
 
 def test_a_small_area_needs_one_build_and_never_stops_a_run(host):

@@ -151,6 +151,20 @@ def test_easycache_skips_the_same_steps(host):
     assert_all_on_plans(ours, 2)
 
 
+@pytest.mark.parametrize("patch", ["a pass without attention", "a pass without rope"])
+def test_a_function_that_is_swapped_for_one_pass_is_what_runs(host, patch):
+    theirs, ours = (host.run(sample(Node("Patched", model=node(small()), patch=patch))) for node in (plain, fast))
+    assert psnr(ours, theirs) >= 2 * LEAST_PSNR > psnr(ours, host.run(sample(small())))
+    assert ours.calls["block"] == 3 * STEPS and "torch" not in ours.status
+
+
+def test_a_compile_node_is_named(host):
+    compiled = host.run(
+        sample(Node("TorchCompileModel", model=fast(small(), if_unsupported="stop"), backend="inductor"))
+    )
+    assert "a compile node has taken it over" in compiled.status
+
+
 PATCHES = {
     "between blocks": ("Wan", 0, ""),
     "around one block": ("Wan", 0, ""),

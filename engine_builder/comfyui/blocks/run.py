@@ -171,8 +171,15 @@ class _ComfyLayer(Layer):
         with run.shared.progress.following(run.node_settings.status):
             return super()._decide(key, call)
 
-    def _count_in_torch(self, outcome: Outcome) -> None:
+    def _stop_if_chosen(self, outcome: Outcome) -> None:
         if outcome.obstacle:
             self._sampling_run.node_settings.stop_if_chosen(self.kind.name, in_node_terms(outcome.obstacle))
+
+    def _run_in_torch(self, outcome: Outcome, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._stop_if_chosen(outcome)
+        return super()._run_in_torch(outcome, args, kwargs)
+
+    def _count_in_torch(self, outcome: Outcome) -> None:
+        self._stop_if_chosen(outcome)
         self._has_news |= not outcome.calls
         super()._count_in_torch(outcome)

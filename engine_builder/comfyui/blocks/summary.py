@@ -9,7 +9,7 @@ from engine_builder.comfyui.status import describe_gain, in_node_terms, runtime_
 
 
 def summarize(kinds: Iterable[Kind], runtime: str, has_ended: bool) -> list[tuple[str, int]]:
-    """Return each line with its level in the log. A block that has run in both ways is counted in both."""
+    """Return each line with its level in the log."""
     on_plans: list[Outcome] = []
     in_torch: dict[tuple[str, int], set[int]] = defaultdict(set)
     for kind in kinds:
@@ -22,7 +22,10 @@ def summarize(kinds: Iterable[Kind], runtime: str, has_ended: bool) -> list[tupl
     ran = "ran" if has_ended else "running"
     lines = [(_describe_plans(on_plans, ran, runtime), logging.INFO)] if on_plans else []
     for (reason, level), layer_ids in in_torch.items():
-        lines.append((f"{_blocks(len(layer_ids))} {ran} in torch: {reason}.", level))
+        if any(layer_ids <= outcome.layer_ids for outcome in on_plans):
+            lines.append((f"{_blocks(len(layer_ids))} also had calls in torch: {reason}.", level))
+        else:
+            lines.append((f"{_blocks(len(layer_ids))} {ran} in torch: {reason}.", level))
     return lines or [("No block has run on a plan.", logging.INFO)]
 
 

@@ -79,6 +79,7 @@ class PlanAutoencoder:
         obstacles.raise_if_any(obstacles.in_patcher(vae.patcher, ""))
         part = family.AUTOENCODER[0] if decodes else family.AUTOENCODER[1]
         self._vae = vae
+        self._status = node_settings.status
         self._decodes = decodes
         self._pixels_per_input = self._support.pixels_per_latent if decodes else 1
         self._runner = PartRunner(
@@ -147,6 +148,7 @@ class PlanAutoencoder:
             return output if self._decodes else output.chunk(2, dim=1)[0]
 
         runner.ready_part(axes)
+        self._status.show_for_now(f"The VAE is {'decoding' if self._decodes else 'encoding'}.")
         if runner.check.is_due:
             module = self._vae.first_stage_model
             run_torch = functools.partial(module.decode if self._decodes else module.encode, sample)

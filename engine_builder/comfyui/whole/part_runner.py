@@ -103,6 +103,8 @@ class PartRunner:
         settings = self._node_settings
         if settings.if_outside == BUILD_WIDER_PLAN:
             return
+        if not is_tiled:  # No setting would help with a size that no plan takes.
+            self._check_limits(sides)
         for axis in SIDES:
             allowed = self._requested_profile[axis]
             least = settings.min_size and allowed.min
@@ -183,9 +185,9 @@ class PartRunner:
                 f"a side of {side} is outside {current.min}..{current.max}. "
                 f"The new plan takes {spec.min_size}..{max_size}"
             )
-        return self._build(spec, reason, keep_loaded)
+        return self._build(spec, reason, longest_side, keep_loaded)
 
-    def _build(self, spec: Spec, reason: str, keep_loaded: Sequence[Any]) -> Engines:
+    def _build(self, spec: Spec, reason: str, longest_side: int, keep_loaded: Sequence[Any]) -> Engines:
         failed_builds = self.resident.failed_builds
         sizes = (spec.min_size, spec.max_size)
         if sizes not in failed_builds:
@@ -200,15 +202,23 @@ class PartRunner:
             except BuildError as error:
                 log.warning("trt-build: %s", error)
                 failed_builds[sizes] = in_node_terms(str(error).partition("\n")[0])
-        raise CannotRunError(
-            f"its plan could not be built ({failed_builds[sizes]}). {self._advice_after_failure()} The log tells more"
-        )
+        advice = self._advice_after_failure(longest_side)
+        raise CannotRunError(f"its plan could not be built ({failed_builds[sizes]}). {advice} The log tells more")
 
-    def _advice_after_failure(self) -> str:
+    def _advice_after_failure(self, longest_side: int) -> str:
+        """A plan must take the image, so a lower ``max_size`` helps only down to that."""
+        largest = self._requested_profile["width"].max
+        if longest_side < largest:
+            advice = [f"Lower max_size on this node, to as little as {longest_side}"]
+        else:
+            advice = [
+                f"Make the image smaller than {largest if longest_side > largest else longest_side} pixels a side"
+            ]
         if self._precision == "fp32":
-            return "Set precision to fp16 or bf16, or lower max_size."
-        has_batch = self._requested_profile[BATCH].max > 2
-        return "Lower max_size or batch on this node." if has_batch else "Lower max_size on this node."
+            advice.append("set precision to fp16 or bf16")
+        elif self._requested_profile[BATCH].max > 2:
+            advice.append("lower batch")
+        return f"{', or '.join(advice)}."
 
     def load_weights(self) -> None:
         """Put this model's weights on the device. Those that are there already are not written again."""
@@ -261,14 +271,14 @@ class PartRunner:
         finally:
             self._snapshot.release_tensors()
 
-    def describe_place(self) -> str:
+    def describe_place(self, attention: str = "") -> str:
         """Say what runs the plan, in what type, and how much faster than torch it has proved."""
         engine = self.resident.engine
         times = self.check.times
         gain = describe_gain(times.plan_ms, times.torch_ms) if times else ""
         if self.check.was_skipped:
             gain = ", but torch gave no result to compare it with"
-        return f"on {runtime_name(self._runtime)} in {engine.quantization or engine.precision}{gain}"
+        return f"on {runtime_name(self._runtime)} in {engine.quantization or engine.precision}{attention}{gain}"
 
 
 def _log_warnings(event: Event) -> None:

@@ -151,6 +151,7 @@ class UNetRun:
             else:
                 with contextlib.suppress(NumericsError):
                     self.runner.check_finite()
+            self._place = ""  # The status says only where the run ends up.
             self.finish()
             self._node_settings.fall_back_or_stop("model", error)
         self.runner.resident.unload()
@@ -174,7 +175,7 @@ class UNetRun:
         else:
             output = part(**inputs)
         if is_new_shape:  # It may have needed a build, whose message must go.
-            self._place = self.runner.describe_place()
+            self._place = self.runner.describe_place(", with the plan's own attention")
             self._node_settings.status.show_for_now(f"The model is running {self._place}.")
         return output.to(latents.dtype)
 
