@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from engine_builder.capture.arguments import differing_argument
 from engine_builder.capture.capture import BlockCall, Capture, baked_into_graph, capture, new_reads
+from engine_builder.capture.observer import DisturbedError
 from engine_builder.capture.reading import Reading, Reads
 from engine_builder.capture.shape_rules import Fit
 from engine_builder.capture.watch import Watch
@@ -58,7 +59,7 @@ class Captures:
         for _, known in self._captures:
             if known.baked == baked and (fit := self._fit(known, call)):
                 reading = Reading(call.state, known.reads)
-                if reading.values == known.values_read:
+                if reading.values == known.values_read and not reading.obstacle:
                     return Found(known, fit, reading)
         failures = [failure for failure in self._failures if failure.kind_of_call == _kind_of(call)]
         for failure in failures:
@@ -69,7 +70,10 @@ class Captures:
         reads = new_reads(call)
         with self._capturing():
             try:
-                new = capture(call, reads, self._report.check)
+                try:
+                    new = capture(call, reads, self._report.check)
+                except DisturbedError:
+                    new = capture(call, reads, self._report.check)
             except CaptureError as error:
                 reading = Reading(call.state, reads, is_rough=True)
                 self._failures.append(_Failure(_kind_of(call), reads, reading.values, str(error)))

@@ -4,6 +4,7 @@ A block's own hooks must go on wrapping its plan, so the plan takes the innermos
 layers inside a block no longer run by themselves, so those that bring in weights are run around the plan.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,11 +85,15 @@ def weight_hooks_of(path: str, layer: torch.nn.Module) -> list[Any]:
     for hook in hooks:
         if type(hook).__name__ not in _WEIGHT_HOOKS:
             raise CaptureError(f"its layer {path} has a {type(hook).__name__}")
-    chain = forward_chain(layer)
-    reaches_own_forward = any(_is_own_forward(layer, function) for function in chain)
-    if chain and not reaches_own_forward:
+    if not all(_is_own_forward(layer, function) or _runs_a_hook(function) for function in forward_chain(layer)):
         raise CaptureError(f"the forward method of its layer {path} has been replaced")
     return hooks
+
+
+def _runs_a_hook(function: Any) -> bool:
+    """Both libraries put a partial function of their own in a layer's place, under the layer's own name."""
+    namespace = getattr(function.func, "__globals__", {}) if isinstance(function, functools.partial) else {}
+    return str(namespace.get("__name__")).startswith(("accelerate.", "diffusers.hooks."))
 
 
 def keeps_own_copy(hook: Any) -> bool:

@@ -99,8 +99,8 @@ class HostBlock:
         """Return what lies in each of the places in ``state.weights``."""
         weights = list(map(operator.getitem, self._holders, self._keys))
         for place in self._quantized_places:
-            if weights[place].scales is None:
-                weights[place] = weights[place].stored_values
+            if not weights[place].is_in_8_bits:
+                weights[place] = weights[place].to_float()
         return weights
 
     def _read_weight_forms(self) -> list[Any]:

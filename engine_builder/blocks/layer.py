@@ -46,6 +46,12 @@ def _reason_of(error: Exception) -> str:
     return f"its host works in a way that trt-build does not know ({type(error).__name__}: {in_one_line(error)})"
 
 
+def _form_of(leaf: Any) -> object:
+    if type(leaf) is int:
+        return leaf
+    return type(leaf), leaf.layout, leaf.dtype, leaf.shape, leaf.device, leaf.is_contiguous(), *vars(leaf)
+
+
 class Layer:
     """One block of the host's model. Every call checks that its plans still stand for the block and its arguments."""
 
@@ -76,11 +82,8 @@ class Layer:
                 self._decisions.clear()
             call = block.flatten(args, kwargs)
             check_modes(call.leaves, block.weights)
-            forms: list[Any] = [
-                each if type(each) is int else (type(each), each.layout, each.dtype, each.shape, each.device)
-                for each in call.leaves
-            ]
-            key = (call.structure, block.attention_settings(), torch.get_default_dtype(), *forms)
+            modes = (torch.get_default_dtype(), torch.is_grad_enabled())
+            key = (call.structure, block.attention_settings(), modes, *map(_form_of, call.leaves))
             decision = self._decisions.get(key)
         except Exception as error:
             return self._run_in_torch(self.kind.outcome_of(self, Choice(reason=_reason_of(error))), args, kwargs)

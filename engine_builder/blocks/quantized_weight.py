@@ -32,11 +32,14 @@ class QuantizedWeight(torch.Tensor):
     _matrix: _Matrix
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, weight: "QuantizedWeight", requires_grad: bool = False) -> Self:
+    def __new__(cls, weight: Any, requires_grad: bool = False) -> Self:
         """accelerate makes a parameter's class anew in this way whenever it moves one."""
-        return cls._of(weight._matrix, weight.dtype, weight.shape, requires_grad=requires_grad)
+        is_whole = isinstance(weight, cls) and weight._is_whole
+        floats = weight.to_float() if isinstance(weight, cls) and not is_whole else weight.detach()
+        matrix = weight._matrix if is_whole else _Matrix(floats.contiguous(), None)
+        return cls._of(matrix, weight.dtype, weight.shape, requires_grad=requires_grad)
 
-    def __init__(self, weight: "QuantizedWeight", requires_grad: bool = False) -> None:
+    def __init__(self, weight: Any, requires_grad: bool = False) -> None:
         pass
 
     @classmethod
@@ -62,12 +65,21 @@ class QuantizedWeight(torch.Tensor):
         return self._matrix.scales
 
     @property
+    def quantization(self) -> str:
+        return "int8" if self.stored_values.dtype == torch.int8 else "fp8"
+
+    @property
     def layer_format(self) -> LayerFormat:
-        return own_format("int8" if self.stored_values.dtype == torch.int8 else "fp8", self.stored_values.shape[1])
+        return own_format(self.quantization, self.stored_values.shape[1])
 
     @property
     def _is_whole(self) -> bool:
         return self.shape == self.stored_values.shape and self.is_contiguous()
+
+    @property
+    def is_in_8_bits(self) -> bool:
+        """Whether a plan can take ``stored_values`` as they are."""
+        return self._matrix.scales is not None and self._is_whole
 
     def _all_floats(self) -> torch.Tensor:
         if self.scales is None:
@@ -86,22 +98,22 @@ class QuantizedWeight(torch.Tensor):
 
     @data.setter
     def data(self, weight: torch.Tensor) -> None:
-        if not (isinstance(weight, QuantizedWeight) and weight._is_whole):
-            floats = weight.to_float() if isinstance(weight, QuantizedWeight) else weight.detach()
-            weight = self._of(_Matrix(floats.contiguous(), None), floats.dtype, floats.shape)
-        torch.Tensor.data.__set__(self, weight)  # type: ignore[attr-defined]
-        self._matrix = weight._matrix
+        wrapped = QuantizedWeight(weight)
+        torch.Tensor.data.__set__(self, wrapped)  # type: ignore[attr-defined]
+        self._matrix = wrapped._matrix
 
     def tolist(self) -> Any:
         return self.to_float().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.to_float().numpy(force=force)
+        array = self.to_float().numpy(force=force)
+        array.flags.writeable = self.scales is None  # A write to a copy would be lost.
+        return array
 
     def untyped_storage(self) -> NoReturn:
         """safetensors asks for this first, and would then read the memory as floats."""
         raise InputError(
-            "Weights that accelerate holds in 8 bits cannot be saved. Call remove() on its handle first, "
+            "Weights that accelerate holds in 8 bits cannot be saved or shared. Call remove() on its handle first, "
             "which turns them back into floats."
         )
 

@@ -30,6 +30,13 @@ def quantize_block(block: torch.nn.Module, quantization: str) -> None:
         layer._parameters["weight"] = QuantizedWeight.from_float(layer.weight, quantization)  # type: ignore[assignment]
 
 
+def replace_weight(weight: torch.Tensor, value: torch.Tensor) -> None:
+    """Give a weight another value, which is rounded if the weight is in 8 bits."""
+    value = value.to(weight.device)
+    is_in_8_bits = isinstance(weight, QuantizedWeight) and weight.is_in_8_bits
+    weight.data = QuantizedWeight.from_float(value, weight.quantization) if is_in_8_bits else value  # type: ignore[attr-defined]
+
+
 def dequantize_block(block: torch.nn.Module) -> None:
     """Give the block float weights again, which keep their rounding. Those that a hook has offloaded stay in 8 bits."""
     is_held_by_a_hook = any(keeps_own_copy(hook) for layer in block.modules() for hook in hooks_of(layer))

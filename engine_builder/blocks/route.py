@@ -32,8 +32,16 @@ class Route:
         self._modules = block.state.modules
         self._scale_places = [(slot.holder, slot.key) for slot in block.state.lora_scales]
         self._held = [reading.tensors[place] for place in self.capture.held]
-        self.kind_of_call = (frozenset(axis for axis, length in fit.axes.items() if length == 1), fit.broadcast_leaves)
-        """Code may treat a length of 1 in its own way, which tracing does not see. Each such case is compared."""
+        self.kind_of_call = (
+            frozenset(axis for axis, length in fit.axes.items() if length == 1),
+            fit.broadcast_leaves,
+            tuple(call.leaves[index].is_contiguous() for index, _ in self.capture.effects.overwritten),
+            torch.is_grad_enabled(),
+        )
+        """Tracing does not see what code does in these cases, such as a length of 1. Each of them is compared."""
+        for leaf in call.leaves:
+            if attributes := self.capture.reads.names.intersection(getattr(leaf, "__dict__", ())):
+                raise CaptureError(f"it reads the attribute {min(attributes)} of a tensor that it is given")
         self._special_leaves = [
             (index, fit.axes["batch"] if index in fit.broadcast_leaves else 0)
             for index, leaf in enumerate(call.leaves)
@@ -54,7 +62,9 @@ class Route:
         outputs = self._with_weights(functools.partial(self._run_with, inputs, attend))
         if self._has_complex_outputs:
             pairs = zip(outputs, self.capture.effects.output_types, strict=True)
-            return [torch.view_as_complex(output) if dtype.is_complex else output for output, dtype in pairs]
+            outputs = [torch.view_as_complex(output) if dtype.is_complex else output for output, dtype in pairs]
+        for index, order in self.capture.effects.axis_orders.items():
+            outputs[index] = outputs[index].permute(order).contiguous().movedim(list(range(len(order))), order)
         return outputs
 
     def _run_with(self, inputs: list[Any], attend: Attend, weights: Sequence[Any]) -> list[torch.Tensor]:

@@ -132,7 +132,15 @@ def _tolerance(route: Route, outputs: list[torch.Tensor]) -> float:
 
 
 def _copies(call: Flattened) -> list[Any]:
-    return [leaf if isinstance(leaf, int) else leaf.clone() for leaf in call.leaves]
+    return [leaf if isinstance(leaf, int) else _copy_with_its_strides(leaf) for leaf in call.leaves]
+
+
+def _copy_with_its_strides(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor.clone()
+        if 0 in tensor.stride()
+        else tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    )
 
 
 def _run_block_on_copies(block: HostBlock, route: Route, call: Flattened) -> list[torch.Tensor] | None:

@@ -13,7 +13,7 @@ _COMPUTING = frozenset(
     }
 )
 _MUTED = frozenset({"importlib", "frozen_importlib", "inspect", "logging", "re", "sympy", "warnings"})
-_MUTED_PARTS = ("torch.fx.", "torch._subclasses.", "torch._dynamo.", "torch._guards", "torch._logging")
+_MUTED_PARTS = ("torch.fx.", "torch._subclasses.", "torch._guards", "torch._logging")
 """None of the code that these call is the block's."""
 _WATCHED_PARTS = ("torch.nn.modules.", "torch.nn.utils.", "numpy.random")
 _WATCHED_BUILTINS = frozenset({"breakpoint", "eval", "exec", "globals", "input", "open", "print"})

@@ -47,7 +47,10 @@ class ModuleState:
             watch.entry(attributes, "forward")
             for name in TORCH_HOOKS:
                 watch.size(watch.entry(attributes, name))
-        (watch.items if module._modules else watch.size)(module._modules)
+        if module._modules:
+            watch.items(module._modules, is_ordered=hasattr(module, "__iter__"))
+        else:
+            watch.size(module._modules)
         for holder in (module._parameters, module._buffers):
             watch.size(holder)
             self.weights += [Slot(holder, name, path) for name in holder]

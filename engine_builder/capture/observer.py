@@ -5,7 +5,9 @@ import dis
 import functools
 import importlib
 import importlib.util
+import logging
 import math
+import re
 import sys
 import types
 from collections import defaultdict
@@ -23,11 +25,33 @@ from engine_builder.capture.reading import Reading, Reads
 from engine_builder.capture.snapshot import Snapshot
 from engine_builder.core.errors import CaptureError
 
-_BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr", "attrgetter", "__getattribute__", "__setattr__"})
-_ALL_ATTRIBUTES = frozenset({"vars", "__dict__", "asdict", "astuple"})
+_ALL_ATTRIBUTES = frozenset({"vars", "__dict__", "asdict", "astuple", "__match_args__"})
+_BY_NAME = _ALL_ATTRIBUTES | {
+    "getattr",
+    "hasattr",
+    "setattr",
+    "delattr",
+    "attrgetter",
+    "__getattribute__",
+    "__setattr__",
+}
+_WRITING = frozenset(
+    {
+        *("append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "clear"),
+        *("update", "setdefault", "add", "discard", "sort", "reverse", "rotate", "move_to_end", "heappush", "heappop"),
+        *("set", "setattr", "delattr", "setitem", "__setattr__", "__setitem__", "__delitem__"),
+    }
+)
+"""These may write to a place that their line does not name."""
 _READING_VALUES = frozenset({"tolist", "numpy", "asarray", "array", "data_ptr"})
 """These get at a real tensor's values with no operator that could be recorded."""
 _CALL_OF_A_MODULE = torch.nn.Module._call_impl.__code__
+_LOGGING = logging.Logger._log.__code__
+_SYMBOL_AS_TEXT = torch.SymInt.__repr__.__code__
+
+
+class DisturbedError(CaptureError):
+    """Another thread has changed something that the run has read."""
 
 
 @dataclass
@@ -39,8 +63,12 @@ class _Line:
     attributes: set[str] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)
     texts: set[str] = field(default_factory=set)
+    stores: set[str] = field(default_factory=set)
+    """The attributes and variables that it sets or deletes."""
     imports: list[str] = field(default_factory=list)
     joins_texts: bool = False
+    assigns: bool = False
+    """Whether it has an operator such as ``+=``."""
     enters_at: float = math.inf
     """The offset at which it enters its last context manager."""
 
@@ -57,6 +85,8 @@ def _lines_of(code: types.CodeType) -> Mapping[int | None, _Line]:
     for index, instruction in enumerate(instructions):
         line = lines[instruction.positions and instruction.positions.lineno]
         kind, value = instruction.opname, instruction.argval
+        if kind.startswith(("STORE_", "DELETE_")) and not kind.startswith(("STORE_FAST", "DELETE_FAST")):
+            line.stores.add("cell_contents" if kind.endswith("DEREF") else value or "__setitem__")
         if kind.endswith(("_ATTR", "LOAD_METHOD", "IMPORT_FROM")):
             line.attributes.add(value)
             dotted.append(value)
@@ -72,12 +102,20 @@ def _lines_of(code: types.CodeType) -> Mapping[int | None, _Line]:
             line.imports.append("." * instructions[index - 2].argval + value)
         elif kind in ("BEFORE_WITH", "LOAD_SPECIAL"):
             line.enters_at = instruction.offset
-        line.joins_texts |= kind in ("BUILD_STRING", "BINARY_OP")
+        elif kind == "MATCH_CLASS":
+            line.attributes.update(("__match_args__", *instructions[index - 1].argval))
+        line.assigns |= kind == "BINARY_OP" and instruction.argrepr.endswith("=")
+        line.joins_texts |= kind == "BUILD_STRING" or (kind == "BINARY_OP" and instruction.argrepr in "+%")
     return lines
 
 
 def _has_tensors(value: Any) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value))
+
+
+def _logs_every_time(frame: types.FrameType) -> bool:
+    """Say whether the block has called a logger here, other than through a method such as ``warning_once``."""
+    return frame.f_globals is vars(logging) and not (frame.f_back and frame.f_back.f_code.co_name.endswith("_once"))
 
 
 class _Stop(BaseException):
@@ -100,6 +138,7 @@ class Observer:
         self._before = Snapshot()
         self._before.add(self._reading.watch)
         self._is_out_of_date = False
+        self._stores: set[str] = set()
         self._muting_frame: types.FrameType | None = None
         self._paths: Mapping[int, str] = {}
         self._integers: list[Any] = []
@@ -116,10 +155,13 @@ class Observer:
             raise stop.error from None
         finally:
             sys.settrace(earlier)
-            changed = self._before.restore()
+            writes_items = not _WRITING.isdisjoint(self._stores | self.reads.names | self._reading.builtin_names)
+            changed = self._before.restore(self._stores, writes_items)
         if changed:
             names = (name for name in changed if isinstance(name, str) and name != "cell_contents")
             raise CaptureError(f"it changes {next(names, 'something outside itself')} as it runs")
+        if self._before.was_disturbed:
+            raise DisturbedError("something that it reads kept changing while it was captured")
 
     def reading(self) -> Reading:
         """Return what the run has read. Raise ``CaptureError`` if a plan cannot stand for that."""
@@ -131,9 +173,15 @@ class Observer:
         return reading
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        if self._muting_frame:
-            return None
         code, module_name = frame.f_code, str(frame.f_globals.get("__name__"))
+        if self._muting_frame:
+            if code is _LOGGING and _logs_every_time(self._muting_frame):
+                raise _Stop(CaptureError("it writes to a log as it runs"))
+            return None
+        if module_name == "torch.random":
+            raise _Stop(CaptureError("it uses torch's generator of random numbers"))
+        if code is _SYMBOL_AS_TEXT:
+            int(frame.f_locals["self"])  # This fixes the length, so that the text is that of a number.
         if is_muted(module_name) or (module_name, code.co_name) in self.reads.unwatched_functions:
             self._muting_frame, frame.f_trace_lines = frame, False
             return self._on_muted_event
@@ -176,6 +224,9 @@ class Observer:
         """Widen the watch to all that the line may touch, before it runs."""
         reads = self.reads
         global_count = len(reads.globals)
+        self._stores |= line.stores
+        if any(type(frame.f_locals.get(name)) in (list, set, dict) for name in line.variables if line.assigns):
+            self._stores.add("extend")
         for dotted in line.globals:
             reads.globals.setdefault((id(frame.f_globals), tuple(dotted)), frame.f_globals)
         for name in line.imports:
@@ -208,6 +259,7 @@ class Observer:
         values += [token[1] for name, token in self._reading.values if name in line.names and isinstance(token, tuple)]
         texts = line.texts | {value for value in values if isinstance(value, str)}
         if line.joins_texts or "format" in line.attributes:
-            pieces = [piece for text in texts for piece in text.replace("%", "{").split("{")[:1] if piece]
-            texts |= {name for name in self._reading.unread_names if any(piece in str(name) for piece in pieces)}
+            pieces = tuple(piece for text in texts for piece in re.split(r"%\w|\{\w*\}", text) if piece)
+            names = (str(name) for name in self._reading.unread_names if not str(name).startswith("__"))
+            texts |= {name for name in names if name.startswith(pieces) or name.endswith(pieces)}
         return texts

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensor
 
 from engine_builder.capture.libraries import builtin_only_computes, has_hidden_state, only_computes
 from engine_builder.capture.module_state import TORCH_HOOKS, ModuleState
@@ -43,7 +44,12 @@ _FUNCTION_HOLDERS = {
     _CACHED: ("__wrapped__",),
     slice: ("start", "stop", "step"),
 }
-_STATEFUL_MODULES = ("builtins", "itertools", "numpy", "weakref", "collections")
+_STATEFUL_MODULES = ("builtins", "itertools", "numpy", "weakref", "collections", "operator")
+_CALLED_UNNAMED = (
+    *("forward", "__call__", "__getattr__", "__iter__", "__len__", "__bool__", "__float__", "__getitem__", "__neg__"),
+    *(f"__{way}{name}__" for name in ("add", "sub", "mul", "truediv", "matmul", "pow") for way in ("", "r", "i")),
+)
+"""Python and torch call these methods without any line that names them."""
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 100
 
@@ -61,7 +67,7 @@ class Reads:
     """The code that has run, by its ``id``."""
     globals: dict[tuple[int, tuple[str, ...]], dict[str, Any]] = field(default_factory=dict)
     """The namespace of each global, by its ``id`` and by a dotted name such as ``("torch", "cat")``."""
-    names: set[str] = field(default_factory=lambda: {"__call__", "forward"})
+    names: set[str] = field(default_factory=lambda: set(_CALLED_UNNAMED))
     """The attributes of anything else."""
     takes_all_attributes: bool = False
     """Whether a line has used ``vars`` or ``__dict__``."""
@@ -82,6 +88,7 @@ class Reading:
         self.cached_codes: set[int] = set()
         """The ``id`` of the code of each function whose results are remembered."""
         self.unread_names: set[str] = set()
+        self.builtin_names: set[str] = set()
         self._reads = reads
         self._is_rough = is_rough
         self._hidden = state.hidden_attributes
@@ -98,6 +105,16 @@ class Reading:
         for cls in (torch.Tensor, *reads.classes):
             self._add("class", cls)
         self._add_globals()
+        for slot in state.weights:
+            self._add_weight(slot.key, slot.holder.get(slot.key))
+
+    def _add_weight(self, name: str, weight: Any) -> None:
+        """The stand-in for a weight has none of the attributes that a program may have given it."""
+        if type(weight) in (torch.Tensor, torch.nn.Parameter):
+            if attributes := self._reads.names.intersection(vars(weight)):
+                self.values.append((name, attributes))
+                self.obstacle = f"it reads the attribute {min(attributes)} of its {name}"
+            self.watch.absence(vars(weight), self._reads.names - attributes)
 
     def _add_globals(self) -> None:
         missing: dict[int, tuple[dict[str, Any], set[str]]] = {}
@@ -142,17 +159,21 @@ class Reading:
             value = namespace[name]
             if matters and not matters(value):
                 self.values.append((name, None))  # It may hide a base class's member.
-            elif (id(namespace), name) not in self._inputs and not self._is_left_out(value):
-                self._add(name, self.watch.entry(namespace, name))
+            elif (id(namespace), name) not in self._inputs:
+                self._add(name, value if self._is_left_out(value) else self.watch.entry(namespace, name))
         self.watch.absence(namespace, names.difference(namespace, left_out))
 
     def _add(self, name: Any, value: Any) -> None:
         if self._is_left_out(value):
+            if isinstance(value, _CONTAINERS):  # A cache may be written only once.
+                self.values.append((name, self.watch.place(_is_empty, value, None)))
             return
         if isinstance(value, _NUMBERS) and not isinstance(value, enum.Enum):
             self.values.append((name, (type(value), repr(value))))  # NaN is then equal to itself.
         elif isinstance(value, _VALUES):
             self.values.append((name, (type(value), value)))
+            if isinstance(value, enum.Enum):
+                self._add_class(type(value))
         elif id(value) in self._seen and not isinstance(value, tuple):
             self.values.append((name, self._seen[id(value)][0]))
         elif len(self.values) > _MAX_VALUES or self._depth > _MAX_DEPTH:
@@ -165,7 +186,9 @@ class Reading:
 
     def _add_object(self, name: Any, value: Any) -> None:
         cls = type(value)
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, FakeTensor):  # The run has put it there.
+            self.values.append((name, cls))
+        elif isinstance(value, torch.Tensor):
             self.tensors.append(value)
             self.values.append((name, self.watch.place(_form_of, value, None)))
         elif isinstance(value, type):
@@ -233,14 +256,17 @@ class Reading:
                 self._add_entries(vars(function))
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
-                if not self._is_left_out(cell.cell_contents):
-                    self._add(variable, self.watch.place(getattr, cell, "cell_contents"))
+                value = cell.cell_contents
+                self._add(
+                    variable, value if self._is_left_out(value) else self.watch.place(getattr, cell, "cell_contents")
+                )
             except ValueError:  # The variable has no value, so it has not been read.
                 continue
 
     def _add_builtin(self, name: Any, function: Any) -> None:
         owner = function.__self__
         self.values.append((name, function.__qualname__))
+        self.builtin_names.add(function.__name__)
         if not isinstance(owner, types.ModuleType | type | None) and type(owner).__name__ != "PyCapsule":
             self._add(name, owner)
         elif builtin_only_computes(function):
@@ -267,7 +293,8 @@ class Reading:
         if isinstance(value, torch.nn.Module):
             self._add_module(value)
         elif hasattr(value, "__dict__"):
-            if self._reads.takes_all_attributes:
+            is_a_librarys_container = isinstance(value, Collection) and not isinstance(value, _CONTAINERS)
+            if self._reads.takes_all_attributes or is_a_librarys_container:
                 self._add(name, vars(value))
             self._add_entries(vars(value))
 
@@ -288,7 +315,7 @@ class Reading:
         if isinstance(container, _CONTAINERS):
             self.watch.items(container)
         if isinstance(container, dict):
-            items = dict.items(container)
+            items = container.items() if isinstance(container, collections.OrderedDict) else dict.items(container)
         elif isinstance(container, set | frozenset):
             items = enumerate(sorted(container, key=repr))
         for key, item in list(items):
@@ -330,6 +357,10 @@ def _value_in_context(variable: contextvars.ContextVar[Any], *_: Any) -> Any:
         return variable.get()
     except LookupError:
         return ABSENT
+
+
+def _is_empty(container: Collection[Any], *_: Any) -> bool:
+    return not container
 
 
 def _item_at(items: list[Any], index: int, _: Any) -> Any:

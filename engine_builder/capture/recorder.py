@@ -89,8 +89,12 @@ class Recorder(TorchDispatchMode):
     def was_written(self, tensor: torch.Tensor) -> bool:
         return self._owner(tensor).version > 0
 
+    def memory_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the tensor of which this is a view, or else the tensor itself."""
+        return self._owner(tensor).tensor
+
     def is_view_of_an_input(self, tensor: torch.Tensor) -> bool:
-        return id(self._owner(tensor).tensor) in self._input_ids
+        return id(self.memory_of(tensor)) in self._input_ids
 
     def _owner(self, tensor: torch.Tensor) -> _Traced:
         traced = self._traced[id(self._as_fake(tensor))]

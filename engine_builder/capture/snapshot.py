@@ -1,9 +1,14 @@
 """Put back whatever a traced run has written to the user's objects."""
 
-import collections
 import contextvars
 import operator
+from collections import OrderedDict
+from collections.abc import Collection
 from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 from engine_builder.capture.watch import ABSENT, Getter, Watch
 
@@ -15,12 +20,14 @@ class Snapshot:
         self._places: dict[tuple[int, Any], tuple[Getter, Any, Any]] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._absences: dict[int, tuple[Any, set[str]]] = {}
+        self.was_disturbed = False
 
     def add(self, watch: Watch) -> None:
         for getter, places in watch.places.items():
             for owner, key, value in zip(*places, strict=True):
                 owner = watch.classes.get(id(owner), owner)
-                if id(owner) not in self._absences or key not in self._absences[id(owner)][1]:
+                was_absent = id(owner) in self._absences and key in self._absences[id(owner)][1]
+                if not was_absent and id(owner) not in self._containers:
                     self._places.setdefault((id(owner), key), (getter, owner, value))
         for container, contents in zip(watch.containers, watch.contents, strict=True):
             self._containers.setdefault(id(container), (container, contents))
@@ -29,26 +36,37 @@ class Snapshot:
             unseen = (name for name in names if (id(owner), name) not in self._places)
             self._absences.setdefault(id(owner), (owner, set()))[1].update(unseen)
 
-    def restore(self) -> list[Any]:
-        """Put back what was there, and return the key of each place that had changed."""
+    def restore(self, written_names: Collection[str], may_have_written_items: bool) -> list[Any]:
+        """Put back what the run may have written, and return the key of each such place.
+
+        Any other change is the work of another thread. That is left as it is, and sets ``was_disturbed``.
+        """
         changed: list[Any] = []
+
+        def is_ours(key: Any, values: Any, may_be_ours: bool) -> bool:
+            is_ours = may_be_ours or any(isinstance(leaf, FakeTensor | torch.SymInt) for leaf in tree_leaves(values))
+            changed.extend([key] * is_ours)
+            self.was_disturbed |= not is_ours
+            return is_ours
+
         for container, contents in self._containers.values():
-            if not _holds_the_same(container, contents):
-                changed.append(None)
-                kind: Any = (
-                    collections.OrderedDict if isinstance(container, collections.OrderedDict) else type(contents)
-                )
+            items = list(container.values() if isinstance(container, dict) else container)
+            if not _holds_the_same(container, contents) and is_ours(None, items, may_have_written_items):
+                kind: Any = OrderedDict if isinstance(container, OrderedDict) else type(contents)
                 kind.clear(container)
                 (kind.extend if hasattr(kind, "extend") else kind.update)(container, contents)
-        for (_, key), (getter, owner, value) in self._places.items():
-            if getter(vars(owner) if isinstance(owner, type) else owner, key, ABSENT) is not value:
-                changed.append(key)
-                _put(owner, key, value)
+        places = [(key, *place) for (_, key), place in self._places.items()]
         for owner, names in self._absences.values():
-            for name in names.intersection(vars(owner) if isinstance(owner, type) else owner):
-                changed.append(name)
-                _put(owner, name, ABSENT)
+            places += [(name, type(_namespace(owner)).get, owner, ABSENT) for name in names]
+        for key, getter, owner, value in places:
+            now = getter(_namespace(owner), key, ABSENT)
+            if now is not value and is_ours(key, now, key in written_names or may_have_written_items):
+                _put(owner, key, value)
         return changed
+
+
+def _namespace(owner: Any) -> Any:
+    return vars(owner) if isinstance(owner, type) else owner
 
 
 def _put(owner: Any, key: Any, value: Any) -> None:

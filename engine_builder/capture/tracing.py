@@ -5,6 +5,7 @@ Only shapes and types are traced, always as if on the CPU. The graph is thus the
 
 import contextlib
 import functools
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -84,6 +85,8 @@ class Effects:
     """Each tensor that the block changes in place, as its leaf's index and a source."""
     output_types: list[torch.dtype] = field(default_factory=list)
     """The type of each of the graph's outputs, before a complex one is viewed as real."""
+    axis_orders: dict[int, list[int]] = field(default_factory=dict)
+    """The order in memory of the axes of each output that torch does not give the usual one."""
 
 
 class Trace(NamedTuple):
@@ -181,6 +184,11 @@ def _stores(objects: list[Any], before: list[dict[Any, Any]]) -> dict[tuple[int,
     return stores
 
 
+def _hint(length: Any) -> int:
+    """Return a length as it was in the traced call, without fixing it."""
+    return int(length.node.hint if isinstance(length, torch.SymInt) else length)
+
+
 def _effects_of(
     recorder: Recorder, leaves: list[Any], returned: Flattened, stores: list[tuple[int, Any]]
 ) -> tuple[Effects, list[Node]]:
@@ -191,6 +199,12 @@ def _effects_of(
     def add_result(tensor: torch.Tensor) -> int:
         results.append(recorder.node_of(torch.view_as_real(tensor) if tensor.is_complex() else tensor))
         effects.output_types.append(tensor.dtype)
+        long_axes = [
+            axis for axis, length in enumerate(tensor.shape) if _hint(length) > 1 and _hint(tensor.stride(axis))
+        ]
+        order = sorted(range(tensor.ndim), key=lambda axis: -_hint(tensor.stride(axis)))
+        if [axis for axis in order if axis in long_axes] != long_axes:
+            effects.axis_orders[len(results) - 1] = order
         return len(leaves) + len(results) - 1
 
     sources = {id(leaf): index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
@@ -201,6 +215,14 @@ def _effects_of(
             if recorder.is_view_of_an_input(tensor):
                 raise CaptureError("it returns a view of a tensor that is not its own, and a plan would return a copy")
             sources[id(tensor)] = add_result(tensor)
+    for first, second in itertools.permutations(returned.leaves, 2):
+        memory = recorder.memory_of(first)
+        if (
+            first is not second
+            and memory is recorder.memory_of(second)
+            and _hint(first.numel()) == _hint(memory.numel())
+        ):
+            raise CaptureError("it returns two views of one tensor, and a plan would return two copies")
     effects.sources = [sources[id(tensor)] for tensor in returned.leaves]
     if not results:
         raise CaptureError("it computes nothing")

@@ -21,6 +21,8 @@ class Watch:
         self.classes: dict[int, type] = {}
         self.containers: list[Any] = []
         self.contents: list[Any] = []
+        self._ordered: list[Any] = []
+        self._orders: list[tuple[Any, ...]] = []
         self._sized: list[Any] = []
         self._sizes: list[int] = []
         self.namespaces: list[Mapping[str, Any]] = []
@@ -45,11 +47,14 @@ class Watch:
         self.classes[id(namespace)] = cls
         return namespace
 
-    def items(self, container: Any) -> None:
+    def items(self, container: Any, is_ordered: bool = True) -> None:
         """Watch a dictionary, list, set or deque. An item may be replaced by an equal one."""
         self.containers.append(container)
         kind = next(kind for kind in (dict, list, set, collections.deque) if isinstance(container, kind))
         self.contents.append(kind(container))
+        if kind is dict and is_ordered:
+            self._ordered.append(container)
+            self._orders.append(tuple(container))
 
     def size(self, container: Collection[Any]) -> None:
         self._sized.append(container)
@@ -67,6 +72,8 @@ class Watch:
                 if not all(map(operator.is_, map(getter, owners, keys, itertools.repeat(ABSENT)), values)):
                     return False
             if self.containers != self.contents or list(map(len, self._sized)) != self._sizes:
+                return False
+            if list(map(tuple, self._ordered)) != self._orders:
                 return False
         except (LookupError, RuntimeError, ValueError):  # A list is shorter, or holds another tensor.
             return False

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from engine_builder.blocks.quantizing import replace_weight
 from engine_builder.core.events import Reporter
 from engine_builder.generation.block_plans import BlockPlans
 from engine_builder.generation.offloading import offload_blocks
@@ -67,7 +68,7 @@ class OffloadedDenoiser:
         tensors = self._module.inner.state_dict(keep_vars=True)
         for name, weight in weights.items():
             if self._loaded.get(name) != weight:
-                tensors[name].data = self._read(name, weight)
+                replace_weight(tensors[name], self._read(name, weight))
 
     @torch.no_grad()
     def __call__(self, **tensors: Any) -> torch.Tensor:

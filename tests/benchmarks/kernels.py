@@ -43,9 +43,9 @@ def main(work, args):
             options = ("--parts", "unet", "--gpu", gpu, "--cache-dir", work / "cache")
             command = ("inspect", model, *(RANGES if model == "sd15" else ()), *options)
             baked = trt_build(*command, sample=False)["parts"]["unet"]
-            result = trt_build(*command, "--swappable", "--against", "split", sample=False)
+            result = trt_build(*command, "--swappable", sample=False)
             name = f"{model}, {gpu}:"
-            plans = {"swappable": result["parts"]["unet"], "split": result["against"]["unet"]}
+            plans = {"swappable": result["parts"]["unet"]}
             for field, target in (("bytes_moved", 1.12), ("activation_bytes", 1.1)):
                 for kind, plan in plans.items():
                     table.row(f"{name} {kind} {field}, against baked", plan[field], baked[field], "MB", target)

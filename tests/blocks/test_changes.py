@@ -1,5 +1,6 @@
 """Whatever a program changes between two calls, an accelerated model gives what an untouched twin gives."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -9,6 +10,7 @@ import types
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from torch.nn import functional
 
 from engine_builder.blocks import captures
@@ -236,6 +238,7 @@ WRITES = {
     "a counter": lambda notes: lambda y: setattr(notes, "count", notes.count + 1),
     "a closure": count_in_a_closure,
     "an iterator": lambda notes: lambda y: next(notes.ticks),
+    "a function that torch.compile would skip": lambda notes: torch.compiler.disable(lambda y: notes.items.append(1)),
     "the terminal": lambda notes: lambda y: print("called"),
     "a tensor": lambda notes: functools.partial(vars(notes).setdefault("total", torch.zeros(2, 7, 32)).add_),
 }
@@ -277,6 +280,72 @@ def test_a_setting_that_is_changed_and_put_back_is_no_side_effect(accelerate):
     for settings.gain in (1.0, 2.0):
         assert_same(model, stack_of(block_code))
     assert calls_on_plans(handle) == 4
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+def test_a_cache_that_is_filled_once_costs_one_call_in_torch(accelerate, kind):
+    def make():
+        cache = kind()
+
+        def block_code(block, x):
+            if "table" not in cache:
+                cache["table"] = torch.arange(32) / 32
+            return x + block.linear(x) * cache["table"].to(x.dtype)
+
+        return stack_of(block_code), cache
+
+    (model, cache), (twin, _) = make(), make()
+    handle = accelerate(model, on_event=lambda _: None)
+    for _ in range(2):
+        assert_same(model, twin)
+    assert type(cache["table"]) is torch.Tensor
+    assert kind is not dict or [row.calls for row in handle.report().blocks] == [1, 3]
+
+
+def test_another_threads_change_during_a_capture_is_kept_and_counts(accelerate):
+    class ChangingMidway:
+        checks = 0
+
+        def is_set(self):
+            self.checks += 1
+            if self.checks == 8:
+                settings.gain = 3.0
+            return False
+
+    def block_code(block, x):
+        gain = settings.gain
+        for _ in range(5):
+            x = x + block.linear(x) * gain * 0.1
+        return x
+
+    settings, model = types.SimpleNamespace(gain=1.0), stack_of(block_code)
+    handle = accelerate(model, cancel=ChangingMidway())
+    result = model(STATES)
+    assert settings.gain == 3.0 and relative_error(result, stack_of(block_code)(STATES)) < 1e-5
+    assert calls_on_plans(handle) == 2
+
+
+def test_a_wrapper_around_an_offloaded_layer_is_seen(accelerate):
+    model, twin = (cpu_offload(stack_of(lambda block, x: x + block.linear(x)), torch.device("cpu")) for _ in range(2))
+    accelerate(model)
+    assert_same(model, twin)
+    for layer in (model.blocks[0].linear, twin.blocks[0].linear):
+        layer.forward = lambda x, old=layer.forward: old(x) * 5
+    with pytest.warns(UserWarning, match="its layer linear has been replaced"):
+        assert_same(model, twin)
+
+
+def test_a_length_that_is_put_into_text_is_fixed(accelerate):
+    model, twin = (stack_of(lambda block, x: x + block.linear(x) * {"n9": 2}.get(f"n{x.shape[1]}", 1)) for _ in "ab")
+    accelerate(model)
+    for tokens in (7, 9):
+        assert_same(model, twin, noise(2, tokens, 32))
+
+
+def test_a_result_has_the_layout_that_the_block_gives_it(accelerate):
+    model, twin = (stack_of(lambda block, x: block.linear(x.transpose(0, 1)).transpose(0, 1)) for _ in "ab")
+    handle = accelerate(model)
+    assert model(STATES).stride() == assert_same(model, twin).stride() and calls_on_plans(handle) == 4
 
 
 def test_a_cache_of_results_never_holds_a_fake_tensor(accelerate):

@@ -1,6 +1,7 @@
 """Puts the doubles in ``site`` in place of the driver and the TensorRT packages."""
 
 import importlib
+import inspect
 import json
 import os
 import shutil
@@ -54,6 +55,7 @@ class Machine:
     def __exit__(self, *error):
         self._take_modules()
         sys.modules.update(self.real)
+        inspect._filesbymodname.pop("cuda", None)  # inspect fails on a module that had a file and now has none
         detect_gpus.cache_clear()
 
     def _take_modules(self):
