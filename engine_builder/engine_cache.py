@@ -8,7 +8,7 @@ from engine_builder.cache.store import Store
 from engine_builder.core.errors import CacheMissError, DamagedEngineError
 from engine_builder.core.events import Listener, Reporter
 from engine_builder.core.files import sha256_of
-from engine_builder.engines import Engines, EngineSource, source_of
+from engine_builder.engines import Engines, EngineSource
 from engine_builder.model.opener import ModelOpener
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.build_memory import check_baked_build_fits
@@ -81,7 +81,7 @@ class _CachedSource(EngineSource):
             if self._build is None:
                 advice = self.discard_damaged_files()
                 raise DamagedEngineError(f"The plan of {part} has been removed since it was found. {advice}")
-            again = source_of(self._cache.ensure(self.spec, Reporter(on_event), self._build))
+            again = self._cache.ensure(self.spec, Reporter(on_event), self._build).source
             self.engines = again.engines
             self.checkpoint = again.checkpoint
             return

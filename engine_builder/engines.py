@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class EngineSource:
-    """Where some engines are kept, which is the cache or a bundle. The package reaches it through ``source_of``."""
+    """Where some engines are kept, which is the cache or a bundle."""
 
     def __init__(
         self, engines: Mapping[str, Engine], spec: Spec, checkpoint: Checkpoint, store: Store, opener: ModelOpener
@@ -59,20 +59,20 @@ class Engines(Mapping[str, Engine]):
     """Engines by part. Get them from ``ensure``, ``find`` or ``open_bundle``."""
 
     def __init__(self, source: EngineSource) -> None:
-        self._source = source
+        self.source = source
         self.spec = source.spec
 
     def __getitem__(self, part: str) -> Engine:
-        return self._source.engines[part]
+        return self.source.engines[part]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._source.engines)
+        return iter(self.source.engines)
 
     def __len__(self) -> int:
-        return len(self._source.engines)
+        return len(self.source.engines)
 
     def __repr__(self) -> str:
-        return f"Engines({self._source.engines!r})"
+        return f"Engines({self.source.engines!r})"
 
     @explaining_missing_packages()
     def load(
@@ -93,7 +93,7 @@ class Engines(Mapping[str, Engine]):
         from engine_builder.runtime.loader import Loader
         from engine_builder.runtime.runtimes import OnnxRuntime, Runtime, TensorRtRuntime
 
-        source = self._source
+        source = self.source
         spec = self.spec
         report = Reporter(on_event)
         device = spec.device if device is None else device
@@ -121,8 +121,3 @@ class Engines(Mapping[str, Engine]):
             return Loaded(Loader(self, spec, checkpoint, chosen_runtime, reopen, report))
         except DamagedEngineError as error:
             raise DamagedEngineError(f"{error} {source.discard_damaged_files()}") from error
-
-
-def source_of(engines: Engines) -> EngineSource:
-    """Return what lies behind the engines. This is no member of theirs, since every public name is a promise."""
-    return engines._source

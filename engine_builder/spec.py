@@ -14,7 +14,7 @@ from typing import Any
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import absolute, as_utf8
-from engine_builder.families.identity import AnyLora, Model
+from engine_builder.families.identity import Lora, Model
 from engine_builder.families.registry import FAMILIES, MAX_TOKENS, MIN_TOKENS, PARTS
 from engine_builder.networks.axes import RequestedRange, ShapeRequest
 from engine_builder.networks.shapes import Range
@@ -22,7 +22,7 @@ from engine_builder.options.loras import parse_lora
 from engine_builder.options.precision import PRECISIONS, split_precision
 from engine_builder.options.sizes import Size, SizeLike, SizeRange, make_range, parse_range
 from engine_builder.options.values import as_tuple, check_choice, check_length, check_number, parse_choices, parse_path
-from engine_builder.weights.in_memory import InMemory, as_in_memory, contents_of, is_model
+from engine_builder.weights.in_memory import InMemory, as_in_memory, is_model
 
 MAX_RANGES = 4
 MAX_BATCH = 64
@@ -194,7 +194,7 @@ def map_paths(spec: Spec, change: Callable[[str, str], str]) -> Spec:
     """Return the spec with ``change(field, path)`` in place of every value that may name a file."""
 
     def map_value(name: str, value: Any) -> Any:
-        if isinstance(value, AnyLora):
+        if isinstance(value, Lora):
             return value._replace(path=change(name, value.path))
         if isinstance(value, tuple):
             return [map_value(name, item) for item in value]
@@ -207,7 +207,7 @@ def map_paths(spec: Spec, change: Callable[[str, str], str]) -> Spec:
 
 def without_in_memory_weights(spec: Spec) -> Spec:
     """Return the spec of the named model, if weights in memory have been laid over one."""
-    base = contents_of(spec.model).base if isinstance(spec.model, InMemory) else None
+    base = spec.model.contents.base if isinstance(spec.model, InMemory) else None
     return dataclasses.replace(spec, model=base) if base else spec
 
 

@@ -12,7 +12,7 @@ from engine_builder.families.detect import as_seen_by
 from engine_builder.families.family import Checkpoint, Family
 from engine_builder.families.file_kinds import identify_tensors
 from engine_builder.spec import Spec
-from engine_builder.weights.in_memory import UNNAMED, Contents, InMemory, as_in_memory, contents_of, from_contents
+from engine_builder.weights.in_memory import UNNAMED, Contents, InMemory, as_in_memory
 from engine_builder.weights.weight import Weights
 
 
@@ -41,16 +41,16 @@ def components_of(contents: Contents, family: Family) -> dict[str, Weights]:
 
 def with_weights_overlaid(spec: Spec, family: Family, weights: Any) -> Spec:
     """Return the spec with these weights in place of its model's own. A component that is left out stays as it is."""
-    overlay = contents_of(as_in_memory(weights))
+    overlay = as_in_memory(weights).contents
     components = components_of(overlay, family)
     if not components:
         description = identify_tensors(overlay.weights.get(UNNAMED, {}))
         raise InputError(f"The weights are not for {family.title}: they are {description}.")
     if not isinstance(spec.model, InMemory):
         contents = replace(overlay, weights=components, base=str(spec.model))
-        return dataclasses.replace(spec, model=from_contents(contents))
+        return dataclasses.replace(spec, model=InMemory(contents))
 
-    current = contents_of(spec.model)
+    current = spec.model.contents
     merged_weights = components_of(current, family) | components
     kept_modules = {name: module for name, module in current.modules.items() if name not in components}
     configs = current.configs
@@ -58,7 +58,7 @@ def with_weights_overlaid(spec: Spec, family: Family, weights: Any) -> Spec:
         (name,) = merged_weights
         configs = {name: configs.get(UNNAMED, {})} | configs
     merged = replace(current, weights=merged_weights, modules=kept_modules | overlay.modules, configs=configs)
-    return dataclasses.replace(spec, model=from_contents(merged))
+    return dataclasses.replace(spec, model=InMemory(merged))
 
 
 def with_components(
@@ -66,7 +66,7 @@ def with_components(
 ) -> tuple[Checkpoint, dict[str, Weights]]:
     """Give the checkpoint these components of the spec's model in memory. Also return those that it has no part for."""
     family = checkpoint.family
-    modules = contents_of(spec.model).modules if isinstance(spec.model, InMemory) else {}
+    modules = spec.model.contents.modules if isinstance(spec.model, InMemory) else {}
     remaining = {}
     for name, weights in components.items():
         parts = [part for part in family.parts_in(name) if part in checkpoint.networks]

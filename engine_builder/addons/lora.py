@@ -23,7 +23,7 @@ from engine_builder.core.events import Reporter
 from engine_builder.core.files import Memo
 from engine_builder.families.family import Checkpoint, Family
 from engine_builder.families.file_kinds import identify_tensors
-from engine_builder.families.identity import AnyLora
+from engine_builder.families.identity import Lora
 from engine_builder.families.lora_target import LoraTarget
 from engine_builder.families.registry import family_with_widths
 from engine_builder.networks.shapes import Shape
@@ -42,7 +42,7 @@ _LATENT_CHANNELS = 4
 _INPAINTING_CHANNELS = 9
 
 
-def with_loras(checkpoint: Checkpoint, loras: Sequence[AnyLora], memo: Memo, report: Reporter) -> Checkpoint:
+def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], memo: Memo, report: Reporter) -> Checkpoint:
     """Check that each LoRA fits the model, and attach its changes to the weights that the checkpoint has."""
     weights = {part: dict(part_weights) for part, part_weights in checkpoint.weights.items()}
     targets = checkpoint.family.assembler().lora_targets(checkpoint.networks)
@@ -145,7 +145,7 @@ def _misses_the_denoiser(
 
 
 def _wrong_model_error(
-    lora: AnyLora, layers: Mapping[str, LayerTensors], checkpoint: Checkpoint, names_match: bool
+    lora: Lora, layers: Mapping[str, LayerTensors], checkpoint: Checkpoint, names_match: bool
 ) -> InputError:
     """Return the error for a LoRA that does not fit the model. It names the LoRA's own family if that is known."""
     for layer, tensors in layers.items():

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import FileState, Memo, list_folder, read_json, sha256_of
-from engine_builder.families.identity import AnyLora
+from engine_builder.families.identity import Lora
 from engine_builder.families.registry import PARTS
 from engine_builder.weights.files import TensorIndex
 
@@ -62,7 +62,7 @@ def _final_save_in(folder: Path) -> Path:
     return folder / candidates[0]
 
 
-def lora_digest(lora: AnyLora, memo: Memo) -> str:
+def lora_digest(lora: Lora, memo: Memo) -> str:
     """Return the SHA-256 digests of a LoRA's files, joined together."""
 
     def file_digest(path: Path) -> str:

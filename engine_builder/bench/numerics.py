@@ -15,7 +15,7 @@ from engine_builder.bench.overflow import TensorRanges, measure_ranges
 from engine_builder.bench.photograph import vae_inputs
 from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.core.units import format_bytes
-from engine_builder.engines import Engines, source_of
+from engine_builder.engines import Engines
 from engine_builder.families.family import Checkpoint
 from engine_builder.networks.axes import SideAxis
 from engine_builder.networks.shapes import BATCH, shape_at
@@ -55,7 +55,7 @@ def check_numerics(engines: Engines, loaded: Loaded, report: Reporter) -> tuple[
     checkpoint = loaded.checkpoint
     if "vae_decoder" in loaded and "vae_encoder" not in checkpoint.weights:
         spec = dataclasses.replace(loaded.spec, parts=(*loaded.spec.parts, "vae_encoder"))
-        checkpoint = source_of(engines).open_with_weights(spec, DISCARD)
+        checkpoint = engines.source.open_with_weights(spec, DISCARD)
     comparisons: list[Comparison] = []
     ranges = []
     for name, part in loaded.items():

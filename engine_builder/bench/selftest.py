@@ -17,7 +17,6 @@ from engine_builder.bench.records import ENGINE_VARIANTS, Record
 from engine_builder.core.child import run_child
 from engine_builder.core.errors import CancelledError, Error
 from engine_builder.core.events import Event, Reporter
-from engine_builder.engines import source_of
 from engine_builder.families.registry import FAMILIES
 from engine_builder.spec import Spec
 from engine_builder.target.machine import BACKEND_MODULES, Gpu, detect_gpus, installed_builder
@@ -160,7 +159,7 @@ def _time_full_size(report: Reporter, specs: list[Spec], runtime: str, work: Pat
     baked_spec, swappable_spec = specs
     baked = api.ensure(baked_spec, work / "cache", build=False)
     swappable = api.ensure(swappable_spec, work / "cache", build=False)
-    side = source_of(baked).checkpoint.family.sides.opt
+    side = baked.source.checkpoint.family.sides.opt
     gpu = baked_spec.device if runtime == "tensorrt" else None
     if gpu is None:
         counts = {"warmup": 0, "iterations": 1, "runs": 1}

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from engine_builder.cache.store import digest_of
 from engine_builder.core.errors import DamagedEngineError, InputError
 from engine_builder.core.files import list_folder, read_json
-from engine_builder.families.identity import Lora, Model, SplitLora
+from engine_builder.families.identity import Lora, Model
 from engine_builder.networks.dtypes import FLOAT_TYPES
 from engine_builder.networks.shapes import BATCH
 from engine_builder.plans.plan import Plan
@@ -137,10 +137,9 @@ def _parse_section(folder: Path, section: object) -> BundleIndex:
     return index
 
 
-def _parse_lora(fields: Any) -> Any:
-    """Turn a list into a ``Lora`` or a ``SplitLora``. JSON stores both as lists, which differ in their length."""
-    lora_class = Lora if len(fields) < 3 else SplitLora
-    return msgspec.convert(fields, lora_class)
+def _parse_lora(fields: Any) -> Lora:
+    """Earlier releases stored one strength if the text encoders had the same."""
+    return msgspec.convert([*fields, fields[1]] if len(fields) == 2 else fields, Lora)
 
 
 def _matches_its_network(part: str, plan: Plan) -> bool:

@@ -24,7 +24,7 @@ from engine_builder.networks.network import Network
 from engine_builder.plans.plan import Engine, Plan, with_migrations
 from engine_builder.resolve.lookup import engine_with_files
 from engine_builder.spec import Spec, without_in_memory_weights
-from engine_builder.weights.in_memory import InMemory, contents_of
+from engine_builder.weights.in_memory import InMemory
 
 
 class BundleSource(EngineSource):
@@ -40,7 +40,7 @@ class BundleSource(EngineSource):
     def open_with_weights(self, spec: Spec, report: Reporter) -> Checkpoint:
         """Open the spec's model with its weights, and warn if a LoRA that the bundle has merged is lost or doubled."""
         model_is_bundle = without_in_memory_weights(spec).model == str(self.folder)
-        in_memory_components = contents_of(spec.model).weights if isinstance(spec.model, InMemory) else {}
+        in_memory_components = spec.model.contents.weights if isinstance(spec.model, InMemory) else {}
         if model_is_bundle:
             self._check_has_weights(spec, in_memory_components.keys())
         self._verify_weight_files()

@@ -27,7 +27,7 @@ from engine_builder.core.errors import DamagedEngineError, InputError, explainin
 from engine_builder.core.events import Listener, Reporter
 from engine_builder.core.files import absolute, no_memo, sha256_of
 from engine_builder.core.writing import atomic_output, clear_drafts
-from engine_builder.engines import Engines, source_of
+from engine_builder.engines import Engines
 from engine_builder.families.family import Checkpoint
 from engine_builder.options.precision import split_precision
 from engine_builder.pipelines.tokenizers import tokenizer_folders, tokenizer_padding
@@ -50,8 +50,8 @@ def write_bundle(
     spec = engines.spec
     report = Reporter(on_event)
     check_bundling(spec, folder, weights)
-    engines = source_of(engines).portable_engines(on_event) or engines
-    source = source_of(engines)
+    engines = engines.source.portable_engines(on_event) or engines
+    source = engines.source
     source.restore_missing_files(on_event)
     checkpoint = source.checkpoint
     family = checkpoint.family
@@ -112,7 +112,7 @@ def check_bundling(spec: Spec, out: Path, weights: bool) -> None:
 
 def needs_weights(engines: Engines) -> bool:
     """Say whether a bundle of these engines needs the model's weights to generate on a GPU."""
-    return engines.spec.swappable or any(part not in engines for part in source_of(engines).checkpoint.networks)
+    return engines.spec.swappable or any(part not in engines for part in engines.source.checkpoint.networks)
 
 
 def _is_empty_folder(path: Path) -> bool:
@@ -208,7 +208,7 @@ def _check_copies(engines: Engines, parts: Mapping[str, BundledPart], files: Map
         copied_digests = [files[file_name].sha256 for file_name in part.file_names()]
         expected_digests = [sha256 for _, sha256 in engines[name].files()]
         if copied_digests != expected_digests:
-            advice = source_of(engines).discard_damaged_files()
+            advice = engines.source.discard_damaged_files()
             raise DamagedEngineError(f"{name} is damaged in the cache. {advice}")
 
 

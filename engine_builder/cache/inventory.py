@@ -137,21 +137,9 @@ def model_ids_of(names: Iterable[str]) -> set[str]:
     return model_ids
 
 
-def is_needed_by_other_models(entry: CacheEntry, all_entries: list[CacheEntry], names: list[str]) -> bool:
+def is_needed_by_other_models(entry: CacheEntry, names: list[str]) -> bool:
     """Say whether a model other than those in ``names`` needs the entry. One that is named by its key never counts."""
-    if any(_is_key_prefix(name, entry) for name in names):
-        return False
-    if entry.users - model_ids_of(names):
-        return True
-    if entry.users:
-        return False
-    # The first release recorded no users. A model that has plans, but none for this part, must be using another's.
-    parts_by_model = defaultdict(set)
-    for other in all_entries:
-        if other.manifest and other.model and not other.users:
-            parts_by_model[other.model].add(other.manifest.details.get("part"))
-    part = entry.manifest.details.get("part") if entry.manifest else None
-    return any(part not in parts for model, parts in parts_by_model.items() if model not in names)
+    return not any(_is_key_prefix(name, entry) for name in names) and bool(entry.users - model_ids_of(names))
 
 
 def files_matching(folder: Path, pattern: str) -> Iterator[Path]:

@@ -120,7 +120,7 @@ def rm(names: list[str], force: bool, dry_run: bool, cache_dir: str | None, as_j
     store = Store(cache_dir)
     all_items = inventory(store)
     selected = select_entries(all_items, names)
-    shared_keys = [item.key for item in selected if is_needed_by_other_models(item, all_items, names)]
+    shared_keys = [item.key for item in selected if is_needed_by_other_models(item, names)]
     to_remove = [item for item in selected if item.key not in shared_keys]
     pinned_keys = [item.key[:12] for item in to_remove if item.pinned]
     if pinned_keys and not force:

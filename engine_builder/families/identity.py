@@ -8,30 +8,10 @@ import msgspec
 class Lora(NamedTuple):
     path: str
     strength: float = 1.0
+    text_strength: float = 1.0
 
     def __str__(self) -> str:
-        return f"{self.path}:{self.strength}"
-
-    @property
-    def text_strength(self) -> float:
-        return self.strength
-
-
-class SplitLora(NamedTuple):
-    """A LoRA with another strength for the text encoders.
-
-    It is a class of its own because released programs unpack a ``Lora`` into two values.
-    """
-
-    path: str
-    strength: float
-    text_strength: float
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.strength}:{self.text_strength}"
-
-
-AnyLora = Lora | SplitLora
+        return f"{self.path}:{self.strength}" + f":{self.text_strength}" * (self.text_strength != self.strength)
 
 
 class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

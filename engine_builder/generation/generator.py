@@ -21,7 +21,7 @@ from engine_builder.generation.previews import Previews, previewing
 from engine_builder.networks.shapes import Range
 from engine_builder.options.sizes import Size
 from engine_builder.pipelines.flow_scheduler import FlowScheduler
-from engine_builder.pipelines.loaded import Loaded, pipeline_parts
+from engine_builder.pipelines.loaded import Loaded
 from engine_builder.pipelines.schedulers import check_steps, make_scheduler
 from engine_builder.pipelines.stock import check_task, stock_pipeline
 from engine_builder.runtime.timeline import Timeline
@@ -60,7 +60,7 @@ class ImageGenerator:
             profile = denoiser.engine.profiles[0]
             batch = max(1, profile["batch"].max // denoiser.engine.network.ROWS_PER_IMAGE)
             tokens = profile["tokens"]
-        return ImageGenerator(pipeline_parts(loaded), loaded.tokenizers(), batch, tokens)
+        return ImageGenerator(loaded.pipeline_parts(), loaded.tokenizers(), batch, tokens)
 
 
 class _PendingImage(NamedTuple):

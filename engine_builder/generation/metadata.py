@@ -13,7 +13,7 @@ import msgspec
 from PIL import PngImagePlugin
 
 from engine_builder.families.family import Checkpoint
-from engine_builder.families.identity import AnyLora, Model
+from engine_builder.families.identity import Lora, Model
 from engine_builder.generation.generator import Picture
 from engine_builder.generation.ignored_options import embeds_guidance
 from engine_builder.generation.offloaded_denoiser import block_plans_of
@@ -189,7 +189,7 @@ def _a1111_schedule_type(scheduler: Any) -> str | None:
     return schedule_type
 
 
-def _lora_tag(lora: AnyLora) -> str:
+def _lora_tag(lora: Lora) -> str:
     """Write a LoRA as A1111 does: with the text strength first, and with only one strength if the two are equal."""
     text_strength = f"{lora.text_strength:g}"
     denoiser_strength = f"{lora.strength:g}"

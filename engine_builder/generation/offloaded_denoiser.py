@@ -13,7 +13,7 @@ from engine_builder.generation.block_plans import BlockPlans
 from engine_builder.generation.offloading import offload_blocks
 from engine_builder.networks.flat_module import FlatModule
 from engine_builder.networks.network import Network
-from engine_builder.pipelines.loaded import Loaded, offloaded_denoiser
+from engine_builder.pipelines.loaded import Loaded
 from engine_builder.runtime.runner import torch_type
 from engine_builder.weights.arrays import WeightReader
 from engine_builder.weights.merge import as_tensor
@@ -85,5 +85,5 @@ class OffloadedDenoiser:
 
 def block_plans_of(loaded: Loaded) -> BlockPlans | None:
     """Return the plans on which the denoiser's blocks run, if it is offloaded."""
-    denoiser = offloaded_denoiser(loaded)
+    denoiser = loaded.loader.offloaded_denoiser
     return denoiser.plans if isinstance(denoiser, OffloadedDenoiser) else None

@@ -13,7 +13,7 @@ from engine_builder.generation.offloaded_denoiser import block_plans_of
 from engine_builder.generation.origin import Origin
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.previews import Previews
-from engine_builder.pipelines.loaded import Loaded, gpu_index
+from engine_builder.pipelines.loaded import Loaded
 from engine_builder.runtime.timeline import Timeline
 
 
@@ -26,7 +26,7 @@ class GenerationRun:
     def __init__(self, loaded: Loaded | LoadedPipeline, requests: Sequence[tuple[Parameters, Reporter]]) -> None:
         self._loaded = loaded
         self._requests = requests
-        self.timeline = Timeline(gpu_index(loaded) if isinstance(loaded, Loaded) else loaded.plans.gpu)
+        self.timeline = Timeline(loaded.gpu if isinstance(loaded, Loaded) else loaded.plans.gpu)
 
     def generate_pngs(
         self, origin: Origin, report: Reporter, previews: Mapping[int, Previews] | None = None

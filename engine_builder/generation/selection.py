@@ -12,7 +12,7 @@ from engine_builder.bundle.read import open_bundle
 from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import Reporter
 from engine_builder.engine_cache import EngineCache
-from engine_builder.engines import Engines, source_of
+from engine_builder.engines import Engines
 from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.origin import Origin
 from engine_builder.generation.parameters import Parameters
@@ -77,7 +77,7 @@ class Selection:
         self.bundle = _open_bundle(options, weights_from, cache.store.folder) if model_is_bundle else None
         if self.bundle:
             self.spec = self.bundle.spec
-            self.checkpoint = source_of(self.bundle).checkpoint
+            self.checkpoint = self.bundle.source.checkpoint
             self.default_size = _default_size_of_bundle(self.bundle)
         else:
             if weights_from:
@@ -137,7 +137,7 @@ class Selection:
 
     def origin(self, engines: Engines, folder: Path | None = None) -> Origin:
         """Describe the model behind these engines, for the metadata of images. Their command runs from ``folder``."""
-        return Origin(source_of(engines).made_from(), self._named_spec, self._weights_from, folder)
+        return Origin(engines.source.made_from(), self._named_spec, self._weights_from, folder)
 
     def engines_for(self, requests: Sequence[Parameters], **spec_changes: Any) -> Engines:
         """Return engines that can run all of these requests. A bundle's engines are returned as they are.
@@ -219,12 +219,10 @@ class Selection:
 
     def with_stand_ins(self, loaded: "Loaded") -> "Loaded":
         """Provide for the parts that the GPU has no room for. If that fails, ``loaded`` is closed."""
-        from engine_builder.pipelines.loaded import save_gpu_memory
-
         way = self.placement.way
         if way != "resident":
             try:
-                save_gpu_memory(loaded, self._offloaded_denoiser() if way == "offloaded" else None)
+                loaded.loader.save_gpu_memory(self._offloaded_denoiser() if way == "offloaded" else None)
             except BaseException:
                 loaded.close()
                 raise

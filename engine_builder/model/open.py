@@ -23,7 +23,7 @@ from engine_builder.families.registry import FAMILIES, PARTS
 from engine_builder.model.add_ons import with_add_ons
 from engine_builder.model.locate import locate
 from engine_builder.spec import Spec, prefers_fp16_files, without_in_memory_weights
-from engine_builder.weights.in_memory import InMemory, contents_of
+from engine_builder.weights.in_memory import InMemory
 from engine_builder.weights.weight import Weights
 
 ArchitectureCheck = Callable[[Checkpoint], None]
@@ -40,7 +40,7 @@ def open_model(
     check: ArchitectureCheck | None = None,
 ) -> Checkpoint:
     """Open the spec's model. Without ``download``, a Hub model gets only the weights that are already here."""
-    in_memory = contents_of(spec.model) if isinstance(spec.model, InMemory) else None
+    in_memory = spec.model.contents if isinstance(spec.model, InMemory) else None
     components: dict[str, Weights] = {}
     if in_memory is not None and in_memory.base is None:
         if spec.revision:

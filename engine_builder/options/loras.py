@@ -5,13 +5,13 @@ import re
 from typing import Any
 
 from engine_builder.core.errors import InputError
-from engine_builder.families.identity import AnyLora, Lora, SplitLora
+from engine_builder.families.identity import Lora
 from engine_builder.options.values import parse_path
 
 _MAX_STRENGTHS = 2
 
 
-def parse_lora(value: Any) -> AnyLora:
+def parse_lora(value: Any) -> Lora:
     """Read a path, "path:0.8", "path:0.8:0.5" or a tuple of the same. The second strength is for text encoders.
 
     A colon that no number follows, as in C:, is part of the path.
@@ -20,13 +20,8 @@ def parse_lora(value: Any) -> AnyLora:
         path, *strengths = value
     else:
         path, strengths = _split_strengths(parse_path(value, "--lora"))
-    numbers = [_parse_strength(path, strength) for strength in strengths]
-    path = parse_path(path, "--lora")
-    if not numbers:
-        return Lora(path)
-    if len(set(numbers)) == 1:
-        return Lora(path, numbers[0])
-    return SplitLora(path, *numbers)
+    numbers = [_parse_strength(path, strength) for strength in strengths] or [1.0]
+    return Lora(parse_path(path, "--lora"), numbers[0], numbers[-1])
 
 
 def _split_strengths(text: str) -> tuple[str, list[str]]:

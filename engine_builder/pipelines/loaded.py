@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from engine_builder.addons.in_memory import with_weights_overlaid
 from engine_builder.core.errors import InputError, explaining_missing_packages
-from engine_builder.core.events import SILENT, CancelFlag, Listener, Reporter
+from engine_builder.core.events import CancelFlag, Listener, Reporter
 from engine_builder.families.added_tokens import add_token, inversions_of
 from engine_builder.families.family import Checkpoint
 from engine_builder.pipelines.tokenizers import load_tokenizers
-from engine_builder.runtime.loader import DenoiserStandIn, Loader
+from engine_builder.runtime.loader import Loader
 from engine_builder.runtime.part import Part
 from engine_builder.spec import Spec, without_in_memory_weights
 
@@ -32,7 +32,7 @@ class Loaded(Mapping[str, Part]):
     """Callable parts by name. Get them from ``Engines.load``. Close them, or use ``with``, to free their memory."""
 
     def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+        self.loader = loader
         self._tokenizers: dict[str, Any] = {}
         self._pipelines: weakref.WeakSet[Any] = weakref.WeakSet()
         """The pipelines that were made here, and those that were made from their components."""
@@ -44,13 +44,13 @@ class Loaded(Mapping[str, Part]):
         self._lora_methods: LoraMethods | None = None
 
     def __getitem__(self, part: str) -> Part:
-        return self._loader.parts[part]
+        return self.loader.parts[part]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._loader.parts)
+        return iter(self.loader.parts)
 
     def __len__(self) -> int:
-        return len(self._loader.parts)
+        return len(self.loader.parts)
 
     def __enter__(self) -> Self:
         return self
@@ -61,49 +61,54 @@ class Loaded(Mapping[str, Part]):
     @property
     def spec(self) -> Spec:
         """The model that is in use, as it was named."""
-        return self._loader.spec
+        return self.loader.spec
 
     @property
     def checkpoint(self) -> Checkpoint:
         """The model that is in use, as it was opened."""
-        return self._loader.checkpoint
+        return self.loader.checkpoint
 
     @property
     def runtime(self) -> str:
-        return self._loader.runtime.name
+        return self.loader.runtime.name
+
+    @property
+    def gpu(self) -> int | None:
+        """The index of the GPU that the parts run on, or None for the CPU."""
+        return self.loader.runtime.gpu
 
     @property
     def device(self) -> torch.device:
-        return self._loader.runtime.device
+        return self.loader.runtime.device
 
     @property
     def dtype(self) -> torch.dtype:
         """The type in which a pipeline keeps its latents."""
-        return self._loader.latent_dtype
+        return self.loader.latent_dtype
 
     @property
     def activation_bytes(self) -> int:
         """The GPU memory that the parts now share for activations."""
-        return self._loader.runtime.activation_bytes
+        return self.loader.runtime.activation_bytes
 
     def check_finite(self) -> None:
         """Raise ``NumericsError`` if a part's last result on this thread was not finite. This waits for the GPU."""
-        self._loader.check_finite()
+        self.loader.check_finite()
 
     def release(self) -> None:
         """Free the GPU memory of weights and activations, until ``restore``. Tensors that were returned stay valid."""
-        self._loader.release()
+        self.loader.release()
 
     def restore(self) -> None:
         """Take the memory back, and read the weights again. If that fails, the engines stay released."""
-        self._loader.restore()
+        self.loader.restore()
 
     def close(self) -> None:
         """Detach from any pipelines and free everything. Tensors that were returned stay valid."""
-        with self._loader.lock:
+        with self.loader.lock:
             while self._attachments:
                 self._attachments.pop().detach()
-            self._loader.close()
+            self.loader.close()
 
     def swap(
         self,
@@ -129,14 +134,19 @@ class Loaded(Mapping[str, Part]):
         for name, value in {"model": model, "revision": revision, "prediction_type": prediction_type}.items():
             if value is not None or model is not None:
                 changes[name] = value
-        with self._loader.lock:
+        with self.loader.lock:
             spec = dataclasses.replace(self.spec, **changes)
             if weights is not None:
                 spec = with_weights_overlaid(spec, self.checkpoint.family, weights)
-            self._loader.check_can_swap()
-            return self._swap_to(spec, self._loader.reopen(spec), Reporter(on_event, cancel))
+            return self.swap_to(spec, None, Reporter(on_event, cancel))
 
-    def _swap_to(self, spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dict[str, int]:
+    def swap_to(self, spec: Spec, checkpoint: Checkpoint | None, report: Reporter) -> dict[str, int]:
+        """Swap in the model of a whole spec. ``checkpoint`` is that model, if the caller has opened it already."""
+        with self.loader.lock:
+            self.loader.check_can_swap()
+            return self._swap_in(spec, checkpoint or self.loader.reopen(spec), report)
+
+    def _swap_in(self, spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dict[str, int]:
         """Swap in an opened model, and bring every pipeline that uses these engines up to date."""
         old = without_in_memory_weights(self.spec).identity
         new = without_in_memory_weights(spec).identity
@@ -154,7 +164,7 @@ class Loaded(Mapping[str, Part]):
                 "tokenizers. To use them, attach the pipeline again."
             )
 
-        changed_inputs = self._loader.swap_to(spec, checkpoint, report)
+        changed_inputs = self.loader.swap_to(spec, checkpoint, report)
         self._tokenizers = tokenizers
         if not only_loras_differ:
             for pipe in list(self._pipelines):
@@ -171,7 +181,7 @@ class Loaded(Mapping[str, Part]):
         """Load the next model's tokenizers, if a pipeline needs them, with what ``load_textual_inversion`` added."""
         if not self._pipelines:
             return {}
-        tokenizers = load_tokenizers(spec, checkpoint, self._loader.report)
+        tokenizers = load_tokenizers(spec, checkpoint, self.loader.report)
         for name, tokenizer in tokenizers.items():
             for token, vectors in inversions_of(self._tokenizers.get(name, tokenizer)).items():
                 if token not in self.checkpoint.embeddings:
@@ -218,7 +228,7 @@ class Loaded(Mapping[str, Part]):
 
         check_task(self.checkpoint, task)  # This comes before any tokenizer is fetched.
         with_controlnet = controlnet and bool(self.checkpoint.controlnets)
-        parts = dataclasses.replace(pipeline_parts(self), pipelines=self._pipelines)
+        parts = dataclasses.replace(self.pipeline_parts(), pipelines=self._pipelines)
         pipe = stock_pipeline(parts, task, self.tokenizers(), with_controlnet)
         self._default_schedulers.add(pipe.scheduler)
         return pipe
@@ -229,58 +239,32 @@ class Loaded(Mapping[str, Part]):
         from engine_builder.pipelines.attachment import Attachment
 
         self._attachments = [attachment for attachment in self._attachments if attachment.attached]
-        parts = dataclasses.replace(pipeline_parts(self), pipelines=self._users_pipelines, borrows_tokenizers=True)
-        attachment = Attachment(pipe, parts, self.keys(), self._loader.report)
+        parts = dataclasses.replace(self.pipeline_parts(), pipelines=self._users_pipelines, borrows_tokenizers=True)
+        attachment = Attachment(pipe, parts, self.keys(), self.loader.report)
         self._attachments.append(attachment)
         return attachment
 
     def tokenizers(self) -> dict[str, Any]:
         """Return the model's tokenizers, under diffusers' names for them."""
-        with self._loader.lock:
-            self._tokenizers = self._tokenizers or load_tokenizers(self.spec, self.checkpoint, self._loader.report)
+        with self.loader.lock:
+            self._tokenizers = self._tokenizers or load_tokenizers(self.spec, self.checkpoint, self.loader.report)
             return dict(self._tokenizers)
 
+    def pipeline_parts(self) -> "PipelineParts":
+        """Return the parts in the form from which a family makes its pipelines."""
+        from engine_builder.families.adapter import PipelineParts
+        from engine_builder.pipelines.lora_methods import LoraMethods
 
-# The rest of the package needs these functions. They are no members of ``Loaded``, as every public name is a promise.
-
-
-def pipeline_parts(loaded: Loaded) -> "PipelineParts":
-    """Return the parts in the form from which a family makes its pipelines."""
-    from engine_builder.families.adapter import PipelineParts
-    from engine_builder.pipelines.lora_methods import LoraMethods
-
-    loader = loaded._loader
-    with loader.lock:
-        loaded._lora_methods = loaded._lora_methods or LoraMethods(loader, loaded.swap)
-    return PipelineParts(
-        call=loader.call_part,
-        check_finite=loader.check_finite,
-        checkpoint=loader.checkpoint,
-        device=loaded.device,
-        dtype=loaded.dtype,
-        profiles={name: part.engine.profiles for name, part in loaded.items()},
-        cached_modules=loader.cached_modules,
-        loras=loaded._lora_methods,
-    )
-
-
-def gpu_index(loaded: Loaded) -> int | None:
-    """Return the index of the GPU that the parts run on, or None for the CPU."""
-    return loaded._loader.runtime.gpu
-
-
-def save_gpu_memory(loaded: Loaded, denoiser: DenoiserStandIn | None) -> None:
-    """Keep the parts that have no engine off the GPU between calls. ``denoiser`` runs in place of the model's."""
-    loaded._loader.save_gpu_memory(denoiser)
-
-
-def offloaded_denoiser(loaded: Loaded) -> DenoiserStandIn | None:
-    """Return the denoiser that ``save_gpu_memory`` was given."""
-    return loaded._loader.offloaded_denoiser
-
-
-def swap_to_spec(loaded: Loaded, spec: Spec, checkpoint: Checkpoint | None = None) -> None:
-    """Swap in the model of a whole spec. ``checkpoint`` is that model, if the caller has opened it already."""
-    with loaded._loader.lock:
-        loaded._loader.check_can_swap()
-        loaded._swap_to(spec, checkpoint or loaded._loader.reopen(spec), SILENT)
+        loader = self.loader
+        with loader.lock:
+            self._lora_methods = self._lora_methods or LoraMethods(loader, self.swap)
+        return PipelineParts(
+            call=loader.call_part,
+            check_finite=loader.check_finite,
+            checkpoint=loader.checkpoint,
+            device=self.device,
+            dtype=self.dtype,
+            profiles={name: part.engine.profiles for name, part in self.items()},
+            cached_modules=loader.cached_modules,
+            loras=self._lora_methods,
+        )

@@ -21,7 +21,7 @@ from engine_builder.model.comfy_tokenizers import comfy_tokenizer_folders, comfy
 from engine_builder.model.locate import locate
 from engine_builder.networks.clip import Clip
 from engine_builder.spec import Spec, without_in_memory_weights
-from engine_builder.weights.in_memory import InMemory, contents_of
+from engine_builder.weights.in_memory import InMemory
 
 
 def tokenizer_padding(name: str, spec: Spec, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def _fetch_tokenizers(spec: Spec, family: Family, report: Reporter) -> Path:
 def load_tokenizers(spec: Spec, checkpoint: Checkpoint, report: Reporter) -> dict[str, Any]:
     """Return the model's tokenizers under diffusers' names, with the spec's textual inversions added."""
     model = without_in_memory_weights(spec).model
-    in_memory = contents_of(model).tokenizers if isinstance(model, InMemory) else {}
+    in_memory = model.contents.tokenizers if isinstance(model, InMemory) else {}
     if in_memory and not spec.tokenizer:
         return with_embeddings(copy.deepcopy(in_memory) if checkpoint.embeddings else in_memory, checkpoint)
     load = checkpoint.family.pipeline().load_tokenizer

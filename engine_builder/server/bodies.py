@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from engine_builder.generation.parameters import MAX_PROMPTS, MAX_STEPS, Parameters
 from engine_builder.options.sizes import MAX_SIDE
-from engine_builder.server.recipes import Recipe
 from engine_builder.spec import MAX_BATCH, Spec
 
 MAX_IMAGES = 16
@@ -79,14 +78,10 @@ class SpecBody(BaseModel):
                 values.extend(value.values() if isinstance(value, dict) else value)
         return body
 
-    def options(self, recipe: Recipe | None = None) -> dict[str, Any]:
-        """Return the fields that differ from their defaults, as keyword arguments for ``Spec``.
-
-        If the ``recipe`` sets a field too, a client that states its default is asking for a change, so that is kept.
-        """
-        contested = self.model_dump(include=self.model_fields_set & set(recipe.options if recipe else ()))
-        stated = {name: value for name, value in contested.items() if value not in (None, [])}
-        return stated | self.model_dump(include=set(SpecBody.model_fields), exclude_defaults=True)
+    def options(self) -> dict[str, Any]:
+        """Return the fields that the client has set, as keyword arguments for ``Spec``. Null and [] set nothing."""
+        stated = self.model_dump(include=set(SpecBody.model_fields), exclude_unset=True)
+        return {name: value for name, value in stated.items() if value not in (None, [])}
 
 
 class GenerationOptions(SpecBody):

@@ -129,7 +129,7 @@ def prepare_request(
     folder = ui_folder(config)
     roots = [folder] if folder else []
     recipe = config.recipes.get(body.model)
-    requested_options = recipe.apply_to(body.options(recipe)) if recipe else body.options()
+    requested_options = recipe.apply_to(body.options()) if recipe else body.options()
     requested_options, params = resolve_prompt_tags(requested_options, params, roots)
     for warning in untagged_embedding_warnings(requested_options, params, roots):
         report.warn(warning)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from engine_builder.bundle.read import BundleSource
 from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.core.files import FileState
-from engine_builder.engines import Engines, EngineSource, source_of
+from engine_builder.engines import Engines, EngineSource
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.placement import GpuMemory
 from engine_builder.generation.selection import Selection
@@ -88,7 +88,7 @@ class LoadedModels(GpuMemory):
         Give the ``selection`` that returned the engines, if it may have left out parts that the GPU has no room for.
         """
         spec = engines.spec
-        source = source_of(engines)
+        source = engines.source
         plan_keys = tuple(engine.key for engine in engines.values())
         bundle_folder = source.folder if isinstance(source, BundleSource) else None
         key = (plan_keys, spec.device, bundle_folder, None if spec.swappable else spec.identity, _stand_ins(selection))
@@ -177,10 +177,8 @@ def _is_stale(entry: _Entry, spec: Spec, current_states: Mapping[Path, FileState
 
 def _swap(loaded: "Loaded", spec: Spec, source: EngineSource) -> None:
     """Give loaded swappable plans the weights that a request names."""
-    from engine_builder.pipelines.loaded import swap_to_spec
-
     if not isinstance(source, BundleSource):
-        swap_to_spec(loaded, spec, source.open_with_weights(spec, DISCARD))
+        loaded.swap_to(spec, source.open_with_weights(spec, DISCARD), DISCARD)
     elif loaded.spec != spec:
         # The source that was loaded has checked the digests of the bundle's weights. This one would read them again.
-        swap_to_spec(loaded, spec)
+        loaded.swap_to(spec, None, DISCARD)

@@ -37,7 +37,7 @@ def build_routes(config: Configuration, builds: BuildQueue) -> APIRouter:
     @router.post("", status_code=202, response_model=BuildState)
     async def start_build(body: SpecBody) -> Response:
         """Start building a model's engines. Equal requests get the same id, and a cache hit is done at once."""
-        spec = await run_in_threadpool(admit_request, body.options(config.recipes.get(body.model)), config)
+        spec = await run_in_threadpool(admit_request, body.options(), config)
         build = await builds.submit(spec, body.options())
         return AsciiJsonResponse(build.state(), 202, {"Location": f"/builds/{build.id}"})
 

@@ -83,7 +83,9 @@ class InMemory:
     """
 
     def __init__(self, weights: Any, config: Mapping[str, Mapping[str, Any]] | None = None) -> None:
-        if hasattr(weights, "components"):
+        if isinstance(weights, Contents):
+            contents = weights
+        elif hasattr(weights, "components"):
             contents = _pipeline_contents(weights)
         else:
             contents = Contents()
@@ -95,22 +97,10 @@ class InMemory:
             if not isinstance(settings, Mapping) or name not in (*contents.weights, "scheduler"):
                 raise InputError(f"config has {name!r}. It takes settings for each component that is given, by name.")
             contents.configs[name] = contents.configs.get(name, {}) | dict(settings)
-        self._contents = contents
+        self.contents = contents
 
     def __str__(self) -> str:
-        return str(self._contents)
-
-
-def contents_of(model: InMemory) -> Contents:
-    """Return what the model holds. This is no member of the class, since every public name is a promise."""
-    return model._contents
-
-
-def from_contents(contents: Contents) -> InMemory:
-    """Make an ``InMemory`` from contents that have been checked already."""
-    model = object.__new__(InMemory)
-    model._contents = contents
-    return model
+        return str(self.contents)
 
 
 def _pipeline_contents(pipe: Any) -> Contents:

@@ -47,7 +47,7 @@ def test_each_file_draws_as_diffusers_does_with_no_build(built, model, tmp_path,
         assert keys(model, embeddings=[tmp_path / file]) == keys(model)
         with built(swappable=swappable, embeddings=[tmp_path / file]).load("onnx") as loaded:
             assert psnr(make(loaded, prompts=["a Mossy barn"])[0], expected) >= LEAST_PSNR
-            assert bool(loaded._loader._stand_ins) != swappable
+            assert bool(loaded.loader._stand_ins) != swappable
     with built(swappable=swappable).load("onnx") as loaded:
         pipe = loaded.pipeline()
         before = pipe(**arguments(prompt='a barn!"#')).images

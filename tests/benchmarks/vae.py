@@ -15,7 +15,6 @@ from PIL import Image, ImageOps
 
 import engine_builder as eb
 from engine_builder.bench.overflow import measure_ranges
-from engine_builder.engines import source_of
 from tests.fetch import model_folder
 from tests.support.stock import psnr
 from tests.support.true_fp16 import run_in_true_fp16
@@ -32,7 +31,7 @@ def main(work, photos):
     parts = ("vae_decoder", "vae_encoder")
     spec = eb.Spec("sdxl", vae=folder, parts=parts, precision="fp16", static=True, opt_size=SIDE, gpu="sm89")
     engines = eb.ensure(spec, work)
-    weights = source_of(engines).checkpoint.weights
+    weights = engines.source.checkpoint.weights
     missed = False
     print("| Photograph | Half in fp16 | PSNR of the image | Headroom |\n|---|---|---|---|")
     for photo in photos:

@@ -8,7 +8,6 @@ from transformers import CLIPTokenizer
 
 from engine_builder.families.common.weighted_tokens import ids_and_weights, prompt_chunks
 from engine_builder.families.prompts import CHUNKED_SYNTAX, PLAIN_SYNTAX, WEIGHTED_SYNTAX
-from engine_builder.pipelines.loaded import pipeline_parts
 from tests.support.comfy_prompts import comfy, comfy_encode, comfy_tokenizer
 from tests.support.transformers import folder_of, stock
 from tests.transformers.test_images import engines  # noqa: F401
@@ -86,7 +85,7 @@ def test_weights_move_the_embeddings_of_flux_and_sd3_as_in_comfyui(engines, shar
     prompts = ["a (red (old:0.2) barn:1.8) \\(x\\)", "plain", "((fog))"]
     with engines(kind).load("onnx") as loaded:
         support = loaded.checkpoint.family.pipeline()
-        ours = support.prompt_arguments(pipeline_parts(loaded), loaded.tokenizers(), prompts[:2], prompts[2], 77, 0)
+        ours = support.prompt_arguments(loaded.pipeline_parts(), loaded.tokenizers(), prompts[:2], prompts[2], 77, 0)
     for prefix, row, prompt in zip(("", "", "negative_"), (0, 1, 1), prompts, strict=True):
         for name, theirs in zip(("prompt_embeds", "pooled_prompt_embeds"), expected(prompt), strict=True):
             # The error is taken token by token, so that padding cannot hide it. The limit is that of `verify` for bf16.

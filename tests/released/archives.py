@@ -21,6 +21,7 @@ ARCHIVES = {
     "swappable": HERE / "format-1-swappable.tar.xz",
     "transformer": HERE / "second/transformer.tar.xz",
     "split": HERE / "second/split.tar.xz",
+    "blocks": HERE / "third/blocks.tar.xz",
 }
 REQUEST = ("--min", 64, "--max", 128, "--gpu", "sm89", "--cache-dir", "cache")
 ORDER = ("--prompt", "a cat", "--size", "96x64", "--steps", 2, "--seed", 1, "--runtime", "onnx")
@@ -65,10 +66,14 @@ def make_swappable():
     run("generate", "bundle", *ORDER, "--control-image", "edges.png", "--out", "image.png")
 
 
+def write_shallow_flux(folder):
+    with mock.patch.dict(FLUX, num_layers=1, num_single_layers=1, num_attention_heads=1):
+        return folder_of(folder, "dev").rename(folder / "model")
+
+
 def make_transformer():
     """Store FLUX with a swappable plan in int8. The cache also has a baked one in fp8."""
-    with mock.patch.dict(FLUX, num_layers=1, num_single_layers=1, num_attention_heads=1):
-        round_to_fp8(folder_of(Path(), "dev").rename("model"))
+    round_to_fp8(write_shallow_flux(Path()))
     run("bundle", "model", *REQUEST, *SWAPPABLE_INT8, "--out", "bundle")
     run("generate", "bundle", *ORDER, "--out", "image.png")
     run("generate", "model", *REQUEST, *BAKED_FP8, *ORDER, "--out", "baked.png")
@@ -81,7 +86,14 @@ def make_split():
     run("generate", "bundle", *ORDER, "--out", "image.png")
 
 
+def make_blocks():
+    write_shallow_flux(Path())
+    run("model", *REQUEST, "--blocks")
+    run("pin", "model", "--cache-dir", "cache")
+
+
 MAKERS = {"baked": make_baked, "swappable": make_swappable, "transformer": make_transformer, "split": make_split}
+MAKERS["blocks"] = make_blocks
 
 
 def pack(name, work):
@@ -91,5 +103,5 @@ def pack(name, work):
     MAKERS[name]()
     shutil.rmtree("cache/v1/memo", ignore_errors=True)  # it describes files of this machine
     with tarfile.open(ARCHIVES[name], "x:xz", preset=9) as archive:
-        for member in ("cache", "bundle", *sorted(Path().glob("*.png"))):
+        for member in ("cache", *Path().glob("bundle"), *sorted(Path().glob("*.png"))):
             archive.add(member, filter=anonymous)

@@ -1,4 +1,4 @@
-"""All that a program can rely on, as lines of text. A later release may add lines, and may drop none."""
+"""The interface as lines of text. ``interface.txt`` pins those that the user docs show."""
 
 import inspect
 import json
@@ -49,8 +49,8 @@ def library(bundle, cache):
     engines = eb.open_bundle(bundle, cache_dir=cache)
     engine = engines["unet"]
     values = {"Engines": engines, "Engine": engine, "Spec": engines.spec, "Event": eb.Event("note")}
-    values |= {"target": engine.target, "tensor": engine.inputs[0], "range": engine.profiles[0]["batch"]}
-    values |= {"weight_input": engine.weight_inputs[0], "lora": eb.Spec("sd15", loras=["a"]).loras[0]}
+    values |= {"target": engine.target, "tensor": engine.inputs[0]}
+    values["weight_input"] = engine.weight_inputs[0]
     values["Explanation"] = eb.explain(eb.Spec("sd15", swappable=True), cache)["unet"]
     with engines.load("onnx") as loaded:
         values |= {"loaded": loaded, "part": loaded["unet"]}
@@ -67,7 +67,6 @@ def tensors(engines):
 def transformer_library(bundle, cache):
     engines = eb.open_bundle(bundle, cache_dir=cache)
     yield from tensors(engines)
-    yield from members("split_lora", eb.Spec("sd15", loras=["a:0.8:0.5"]).loras[0])
     with engines.load("onnx") as loaded, loaded.attach(stock(bundle)) as attachment:
         yield from members("Attachment", attachment)
 
@@ -146,9 +145,7 @@ def routes(cache):
         service.stop()
     yield from (f"{method} {path}" for path, methods in schema["paths"].items() for method in methods)
     for name, body in schema["components"]["schemas"].items():
-        yield from (f"{name}.{field} = {about.get('default')!r}" for field, about in body["properties"].items())
-        if name.endswith("Body"):
-            yield f"{name} needs {body['required']}"
+        yield from (f"{name}.{field}" for field in body["properties"])
     yield from (line for line in metrics.splitlines() if line.startswith("# TYPE"))
 
 

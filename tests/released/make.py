@@ -1,7 +1,8 @@
 """Record a release, with its code installed: python -m tests.released.make FOLDER
 
-The files in this folder were recorded from commit 51d0be8, and those in ``second`` from commit 85a5f96.
-A later release adds a folder, and edits no file. Any archive that ``archives.py`` lists and that is missing is made.
+The files in this folder were recorded from commit 51d0be8, those in ``second`` from 85a5f96, and those in ``third``
+from 40010f7. A later release adds a folder, and edits no stored file. Any archive that ``archives.py`` lists and that
+is missing is made. Of the new ``interface.txt``, move the lines that the docs show into the one in this folder.
 """
 
 import json

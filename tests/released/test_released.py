@@ -14,7 +14,7 @@ from engine_builder.matrix.combinations import expand_matrix
 from engine_builder.resolve import jobs, resolution
 from engine_builder.target.machine import Builder
 from tests.doubles.machine import Machine
-from tests.released.archives import BAKED_FP8, ORDER, REQUEST, SPLIT_FP8, SWAPPABLE_INT8, unpack
+from tests.released.archives import BAKED_FP8, ORDER, REQUEST, SPLIT_FP8, SWAPPABLE_INT8, unpack, write_shallow_flux
 from tests.released.interface import interface
 from tests.released.keys import first_requests, keys_of, pretend_rtx, second_requests, write_models
 from tests.support.command import run, run_json
@@ -115,10 +115,21 @@ def test_every_released_key_stands(key_models, tmp_path, monkeypatch, release, r
     assert keys == json.loads((RELEASES[release] / "keys.json").read_text())
 
 
-def test_every_released_name_flag_route_and_field_stands(tmp_path):
-    released = {line for folder in RELEASES.values() for line in (folder / "interface.txt").read_text().splitlines()}
-    # The changelog explains the new default.
-    assert all(line.replace(" ", "").endswith("split_weights=False") for line in released - interface(tmp_path))
+def test_every_name_flag_route_and_field_that_the_docs_show_stands(tmp_path):
+    assert set((HERE / "interface.txt").read_text().splitlines()) - interface(tmp_path) == set()
+
+
+def test_stored_block_plans_open_and_are_misses_that_say_why(tmp_path):
+    folder = unpack("blocks", tmp_path / "blocks")
+    cache = ("--cache-dir", folder / "cache")
+    assert run_json("verify", *cache) == {"checked": 4, "damaged": {}, "skipped": {}, "removed": []}
+    assert run_json("gc", *cache)["removed"] == []
+    listed = {entry["part"]: entry["key"] for entry in run_json("ls", *cache)["entries"] if entry["pinned"]}
+    assert listed.keys() == {"FluxTransformerBlock", "FluxSingleTransformerBlock"}
+    write_shallow_flux(folder)
+    for part, why in run_json("why", "model", *REQUEST, "--blocks", cwd=folder)["engines"].items():
+        assert not why["hit"] and why["nearest"] == listed[part.partition("#")[0]]
+        assert "more memory than a GPU has" in why["reason"]
 
 
 def test_recipes_keep_their_meaning():

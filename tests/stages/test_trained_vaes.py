@@ -10,7 +10,6 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image, ImageOps
 
 from engine_builder.bench.overflow import measure_ranges
-from engine_builder.engines import source_of
 from tests.support.command import run
 from tests.support.downloads import trained_model
 from tests.support.models import edit_json
@@ -67,7 +66,7 @@ def test_sdxls_decoder_is_right_in_true_fp16(built):
     reference = AutoencoderKL.from_pretrained(folder)
     latent = reference.encode(photograph()).latent_dist.mean
     engines = built("sdxl", vae=folder, parts="vae_decoder,vae_encoder")
-    decoder, weights = engines["vae_decoder"], source_of(engines).checkpoint.weights["vae_decoder"]
+    decoder, weights = engines["vae_decoder"], engines.source.checkpoint.weights["vae_decoder"]
 
     image = torch.from_numpy(run_in_true_fp16(decoder, weights, latent=latent))
     assert psnr_over(2, image, reference.decode(latent).sample) >= LEAST_PSNR
@@ -90,7 +89,7 @@ def test_sdxls_encoder_in_true_fp16_is_closer_than_diffusers_in_bf16(built, monk
         AutoencoderKL.from_pretrained(folder, torch_dtype=torch.bfloat16).encode(image.bfloat16()).latent_dist.mean
     )
     engines = built("sdxl", vae=folder, parts="vae_encoder", precision="fp16")
-    encoder, weights = engines["vae_encoder"], source_of(engines).checkpoint.weights["vae_encoder"]
+    encoder, weights = engines["vae_encoder"], engines.source.checkpoint.weights["vae_encoder"]
 
     latent = torch.from_numpy(run_in_true_fp16(encoder, weights, image=image)[:, :4])
     assert torch.dist(latent.float(), expected) < torch.dist(in_bf16.float(), expected)

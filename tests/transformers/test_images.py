@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 
 import engine_builder as eb
 from engine_builder.options.sizes import Size
-from engine_builder.pipelines.loaded import pipeline_parts
 from tests.generation.test_generate import make
 from tests.support.command import run_here
 from tests.support.service import Service
@@ -206,7 +205,7 @@ def test_sd3_without_its_t5_draws_as_diffusers_does(engines, shared):
     theirs.text_encoder_3 = theirs.tokenizer_3 = None
     expected = draw(theirs, negative_prompt="fog")
     with engines("medium").load("onnx") as loaded:
-        parts = pipeline_parts(loaded)
+        parts = loaded.pipeline_parts()
         networks = {part: network for part, network in parts.checkpoint.networks.items() if part != "text_encoder_3"}
         parts = dataclasses.replace(parts, checkpoint=replace(parts.checkpoint, networks=networks))
         support = parts.checkpoint.family.pipeline()

@@ -33,7 +33,7 @@ def test_a_plan_is_given_what_diffusers_embeds(built, shared, monkeypatch, dtype
         return tensors["sample"]
 
     with built(folder, **RANGES, swappable=True, parts="transformer").load("onnx") as loaded:
-        monkeypatch.setattr(loaded._loader, "call_part", record)
+        monkeypatch.setattr(loaded.loader, "call_part", record)
         with loaded.attach(pipe):
             draw(pipe, **options)
     torch.testing.assert_close(torch.stack(seen), expected, rtol=FP32_ROUNDING, atol=0)

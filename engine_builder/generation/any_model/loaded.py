@@ -9,7 +9,7 @@ import torch
 from engine_builder.blocks.finding import find_denoisers
 from engine_builder.core.errors import Error, InputError, is_out_of_memory
 from engine_builder.core.events import Reporter
-from engine_builder.families.identity import AnyLora
+from engine_builder.families.identity import Lora
 from engine_builder.generation.any_model.arguments import call_arguments, plain_text
 from engine_builder.generation.any_model.ignored_options import prompt_warnings, warnings_after_call
 from engine_builder.generation.any_model.loras import PipelineLoras
@@ -51,7 +51,7 @@ class LoadedPipeline:
     def denoisers(self) -> dict[str, torch.nn.Module]:
         return find_denoisers(self.pipe)
 
-    def use_loras(self, loras: Sequence[AnyLora], report: Reporter) -> None:
+    def use_loras(self, loras: Sequence[Lora], report: Reporter) -> None:
         """Draw with exactly these LoRAs from now on. An empty list removes them all."""
         self._loras.use(loras, report)
 

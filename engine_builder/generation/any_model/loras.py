@@ -10,12 +10,12 @@ import torch
 from engine_builder.core.errors import Error, InputError, explaining_missing_packages, is_out_of_memory
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import FileState, absolute
-from engine_builder.families.identity import AnyLora
+from engine_builder.families.identity import Lora
 
 _FILE_IN_A_FOLDER = "pytorch_lora_weights.safetensors"
 
 
-def lora_file(lora: AnyLora) -> Path:
+def lora_file(lora: Lora) -> Path:
     """Return the LoRA's file. diffusers would take a name that is not on this machine for one on the Hub."""
     path = absolute(lora.path)
     if os.path.isdir(path):
@@ -36,7 +36,7 @@ class PipelineLoras:
         """This is None after a failure, when some of a LoRA may have been loaded."""
         self._warnings: list[str] = []
 
-    def use(self, loras: Sequence[AnyLora], report: Reporter) -> None:
+    def use(self, loras: Sequence[Lora], report: Reporter) -> None:
         """Make these the only LoRAs. If nothing but their strengths has changed, no file is read."""
         files = [(path, FileState.of(path)) for path in map(lora_file, loras)]
         names = [f"lora_{position}" for position in range(len(loras))]
@@ -81,7 +81,7 @@ class PipelineLoras:
                 "It may have been made for another."
             )
 
-    def _strengths(self, name: str, lora: AnyLora) -> dict[str, float]:
+    def _strengths(self, name: str, lora: Lora) -> dict[str, float]:
         """Return the LoRA's strength in each component that it changes."""
         components = [component for component, names in self._pipe.get_list_adapters().items() if name in names]
         return {component: lora.text_strength if "text" in component else lora.strength for component in components}
