@@ -1,7 +1,9 @@
 """The library's functions. docs/library.md is their reference."""
 
 import dataclasses
+from collections.abc import Sequence
 
+from engine_builder.cache.store import Store
 from engine_builder.checkpoints.hub import Repository
 from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import DISCARD, CancelFlag, Listener, Reporter
@@ -9,8 +11,9 @@ from engine_builder.engine_cache import EngineCache, Folder
 from engine_builder.engines import Engines
 from engine_builder.model.locate import locate
 from engine_builder.resolve.explanation import Explanations, explain_jobs
+from engine_builder.resolve.jobs import Job
 from engine_builder.resolve.memory_estimate import estimate_memory
-from engine_builder.resolve.memory_verdict import judge_for_spec, parse_vram
+from engine_builder.resolve.memory_verdict import MemoryEstimate, judge_for_spec, parse_vram
 from engine_builder.resolve.resolution import resolve
 from engine_builder.spec import Spec, prefers_fp16_files
 from engine_builder.target.machine import portable_spec
@@ -59,13 +62,19 @@ def explain(
     except CacheMissError:
         cache.opener.open(spec, with_weights=False, download=True, report=report)
         resolved = resolve(spec, cache.opener, download=False, report=report)
-    explanations = explain_jobs(cache.store, resolved.jobs.values())
+    estimate = estimate_memory(spec, resolved.checkpoint, resolved.target)
+    return explain_with_remote(spec, cache.store, list(resolved.jobs.values()), estimate, vram_bytes, report)
+
+
+def explain_with_remote(
+    spec: Spec, store: Store, jobs: Sequence[Job], estimate: MemoryEstimate, vram_bytes: int | None, report: Reporter
+) -> Explanations:
+    explanations = explain_jobs(store, jobs)
     if spec.remote:
         from engine_builder.resolve.remotes import Puller
 
-        puller = Puller(spec, cache.store, report)
-        explanations = {part: puller.explain(resolved.jobs[part], local) for part, local in explanations.items()}
-    estimate = estimate_memory(spec, resolved.checkpoint, resolved.target)
+        puller = Puller(spec, store, report)
+        explanations = {job.part: puller.explain(job, explanations[job.part]) for job in jobs}
     return Explanations(explanations, estimate, judge_for_spec(estimate, spec, vram_bytes))
 
 

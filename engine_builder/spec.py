@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from engine_builder.core.errors import InputError
@@ -18,9 +18,10 @@ from engine_builder.families.identity import Lora, Model
 from engine_builder.families.registry import FAMILIES, MAX_TOKENS, MIN_TOKENS, PARTS
 from engine_builder.networks.axes import RequestedRange, ShapeRequest
 from engine_builder.networks.shapes import Range
+from engine_builder.options.fields import option, options_of
 from engine_builder.options.loras import parse_lora
 from engine_builder.options.precision import PRECISIONS, split_precision
-from engine_builder.options.sizes import Size, SizeLike, SizeRange, make_range, parse_range
+from engine_builder.options.sizes import JSON_SIZE, MAX_SIDE, Size, SizeLike, SizeRange, make_range, parse_range
 from engine_builder.options.values import as_tuple, check_choice, check_length, check_number, parse_choices, parse_path
 from engine_builder.weights.in_memory import InMemory, as_in_memory, is_model
 
@@ -32,58 +33,205 @@ RUNTIMES = ("tensorrt", "onnx")
 BACKENDS = ("auto", "tensorrt", "rtx")
 RTX_GPUS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
-_BOOL_FIELDS = ("static", "exact", "swappable", "split_weights", "any_driver", "allow_unsigned")
 _UNSHOWN_FIELDS = ("remote", "trust", "allow_unsigned")
 """The fields that are left out of a printed command, because a remote's URL may hold a password."""
 
 
-def _option(default: Any, *, flag: str = "", max_repeats: int = 0, path: bool = False, code: bool = False) -> Any:
-    """Declare a field of ``Spec``, with all that the front ends need to know about it.
-
-    ``flag`` is its name on the command line, where that differs. ``max_repeats`` is how often it may be given.
-    ``path`` means that it names files. ``code`` means that it decides what code runs, so no client may set it.
-    """
-    return field(default=default, metadata={"flag": flag, "max_repeats": max_repeats, "path": path, "code": code})
+_UNET_ONLY = "It is for SD 1, SD 2 and SDXL, and not for FLUX or SD 3.5."
 
 
 @dataclass(frozen=True)
 class Spec:
-    """A model and the shapes that its engines must serve. docs/library.md describes each field."""
+    """A model and the shapes that its engines must serve. Its fields are the build options."""
 
-    model: str | os.PathLike[str] | Any = field(metadata={"path": True})
+    model: str | os.PathLike[str] | Any = option(
+        dataclasses.MISSING, "Name an alias, a Hub id, a file or a folder.", path=True
+    )
     """Anything but a name or a path becomes an ``InMemory``."""
     _: KW_ONLY
-    min_size: SizeLike | None = _option(None, flag="min")
-    max_size: SizeLike | None = _option(None, flag="max")
-    opt_size: SizeLike | None = _option(None, flag="opt")
-    ranges: Sequence[Any] = _option((), flag="range", max_repeats=MAX_RANGES)
-    batch: int = 1
-    tokens: int = MIN_TOKENS
-    static: bool = False
-    exact: bool = False
-    precision: str | None = None
-    swappable: bool = False
-    split_weights: bool | None = None
-    parts: str | Sequence[str] = ()
-    revision: str | None = None
-    vae: str | os.PathLike[str] | None = _option(None, path=True)
-    encoders: Sequence[str | os.PathLike[str]] = _option((), flag="text-encoder", max_repeats=3, path=True)
-    loras: Sequence[Any] = _option((), flag="lora", max_repeats=32, path=True)
-    embeddings: Sequence[str | os.PathLike[str]] = _option((), flag="embedding", max_repeats=64, path=True)
-    ip_adapter: str | os.PathLike[str] | None = _option(None, path=True)
-    image_encoder: str | os.PathLike[str] | None = _option(None, path=True)
-    controlnets: Sequence[str | os.PathLike[str]] = _option((), flag="controlnet", max_repeats=4, path=True)
-    plugins: Sequence[str | os.PathLike[str]] = _option((), flag="plugin", max_repeats=16, path=True, code=True)
-    prediction_type: str | None = None
-    tokenizer: str | os.PathLike[str] | None = _option(None, path=True)
-    backend: str = "auto"
-    gpu: str | Sequence[str] = ()
-    device: int = 0
-    any_driver: bool = False
-    optimization_level: int = 3
-    remote: str | os.PathLike[str] | None = field(default=None, repr=False, metadata={"path": True, "code": True})
-    trust: Sequence[str | os.PathLike[str]] = _option((), max_repeats=64, path=True, code=True)
-    allow_unsigned: bool = _option(False, code=True)
+    min_size: SizeLike | None = option(
+        None,
+        "Set the smallest image, as 512 or 768x512 (width x height). Sides are multiples of 8, or of 16 for FLUX "
+        "and SD 3.5. The default depends on the model's family.",
+        flag="min",
+        metavar="SIZE",
+        json=JSON_SIZE,
+    )
+    max_size: SizeLike | None = option(
+        None,
+        f"Set the largest image. No side may be over {MAX_SIDE}. The default depends on the model's family.",
+        flag="max",
+        metavar="SIZE",
+        json=JSON_SIZE,
+    )
+    opt_size: SizeLike | None = option(
+        None,
+        "Set the size that the plans are tuned for. The default is the family's native size, or the nearest "
+        "size between --min and --max.",
+        flag="opt",
+        metavar="SIZE",
+        json=JSON_SIZE,
+    )
+    ranges: Sequence[Any] = option(
+        (),
+        "Give a range of sizes, in place of --min, --opt and --max. "
+        f"Repeat it for one plan with up to {MAX_RANGES} ranges, each tuned for its own size.",
+        flag="range",
+        metavar="MIN:OPT:MAX",
+        json=list[int | str | list[JSON_SIZE | None] | dict[str, JSON_SIZE | None]],
+        repeats=MAX_RANGES,
+    )
+    batch: int = option(
+        1, f"Set the largest number of images in one call, up to {MAX_BATCH}. The default is 1.", type=int
+    )
+    tokens: int = option(
+        MIN_TOKENS,
+        f"Set the longest prompt, from {MIN_TOKENS} to {MAX_TOKENS} tokens. SD 1, SD 2 and SDXL take multiples "
+        f"of {MIN_TOKENS}, and the default is {MIN_TOKENS}, or for generate what the prompts need. Plans for FLUX and "
+        "SD 3.5 always take the model's own length, so they do not need this option.",
+        type=int,
+    )
+    static: bool = option(False, "Build for one shape only: the size of --opt, and exactly --batch images.", type=bool)
+    exact: bool = option(
+        False, "Require plans for exactly these ranges, even if a cached plan for wider ones covers them.", type=bool
+    )
+    precision: str | None = option(
+        None,
+        "Set the precision. The default is fp16 for SD 1, SD 2 and SDXL, and bf16 for transformers. The CLIP "
+        "encoders of FLUX and SD 3.5 use fp16. A part that would overflow fp16 is scaled down or gets a wider type. "
+        "With fp8 or int8, only the linear layers in the denoiser's blocks run in 8 bits. fp8 needs sm89 or later. "
+        "With TensorRT-RTX, int8 needs sm80 or later, and NVIDIA does not promise that it runs.",
+        metavar="|".join(PRECISIONS),
+    )
+    swappable: bool = option(
+        False,
+        "Use plans that take their weights when they are loaded, so that one set serves every fine-tune and LoRA of "
+        "an architecture.",
+        type=bool,
+    )
+    split_weights: bool | None = option(
+        None,
+        "With --swappable, pass the weights of each gated layer as two inputs, so that it fuses and moves fewer bytes. "
+        "A new plan does so by default, and a cached one serves either way.",
+        type=bool,
+    )
+    parts: str | Sequence[str] = option(
+        (),
+        f"Use engines for these parts only, and leave the others to torch. The parts are {', '.join(PARTS)}. "
+        "The denoiser is transformer in FLUX and SD 3.5, and unet in the other families.",
+        metavar="A,B",
+        json=list[str] | str,
+    )
+    revision: str | None = option(None, "Use this branch, tag or commit of a Hub model.", metavar="NAME")
+    vae: str | os.PathLike[str] | None = option(
+        None, "Use the VAE in this file or folder, in place of the model's own.", metavar="PATH", path=True
+    )
+    encoders: Sequence[str | os.PathLike[str]] = option(
+        (),
+        "Use the text encoder in this file or folder, such as clip_l, clip_g or t5xxl. Repeat it for each encoder.",
+        flag="text-encoder",
+        metavar="PATH",
+        repeats=3,
+        path=True,
+    )
+    loras: Sequence[Any] = option(
+        (),
+        "Apply this LoRA. STRENGTH is 1 by default, and also applies to the text encoders unless you give "
+        "TEXT_STRENGTH. Repeat it for several LoRAs.",
+        flag="lora",
+        metavar="FILE[:STRENGTH[:TEXT_STRENGTH]]",
+        json=list[str | list[str | float]],
+        repeats=32,
+        path=True,
+    )
+    embeddings: Sequence[str | os.PathLike[str]] = option(
+        (),
+        f"Add this textual inversion. {_UNET_ONLY} Repeat it for several.",
+        flag="embedding",
+        metavar="FILE",
+        repeats=64,
+        path=True,
+    )
+    ip_adapter: str | os.PathLike[str] | None = option(
+        None, f"Add this IP-Adapter, which lets an image be part of the prompt. {_UNET_ONLY}", metavar="FILE", path=True
+    )
+    image_encoder: str | os.PathLike[str] | None = option(
+        None,
+        "Use this image encoder for the IP-Adapter. The default is the image_encoder folder beside its file.",
+        metavar="DIR",
+        path=True,
+    )
+    controlnets: Sequence[str | os.PathLike[str]] = option(
+        (),
+        f"Add the ControlNet in this file or folder. {_UNET_ONLY} Repeat it for several.",
+        flag="controlnet",
+        metavar="PATH",
+        repeats=4,
+        path=True,
+    )
+    plugins: Sequence[str | os.PathLike[str]] = option(
+        (),
+        "Rewrite the graphs with this Python file before they are compiled. Repeat it for several.",
+        flag="plugin",
+        metavar="FILE",
+        repeats=16,
+        path=True,
+        code=True,
+    )
+    prediction_type: str | None = option(
+        None,
+        f"Say what the UNet predicts, if the model's files do not say or are wrong. {_UNET_ONLY}",
+        metavar="epsilon|v_prediction",
+    )
+    tokenizer: str | os.PathLike[str] | None = option(
+        None,
+        "Read the tokenizers from this folder. The default is the model's own, or its family's from the Hub if "
+        "it has none.",
+        metavar="DIR",
+        path=True,
+    )
+    backend: str = option(
+        "auto",
+        "Choose the builder. With tensorrt, plans are tuned on this machine's GPU. With rtx, they are portable "
+        "and are built with no GPU. The default, auto, is tensorrt if there is a GPU and a supported version is "
+        "installed. Otherwise it uses TensorRT-RTX, and builds for this machine's GPU alone if there is one, unless "
+        "the plans are for a bundle or a remote.",
+        metavar="|".join(BACKENDS),
+    )
+    gpu: str | Sequence[str] = option(
+        (),
+        f"Build rtx plans for these GPUs, out of {', '.join(RTX_GPUS)}. By default, a portable plan is for "
+        "sm80 and later, or sm89 and later for fp8. If this machine's GPU is older than that, it is for that type.",
+        metavar="sm86,sm89",
+        json=list[str] | str,
+    )
+    device: int = option(0, "Use the GPU that has this index in CUDA's order. The default is 0.", type=int)
+    any_driver: bool = option(
+        False, "Accept a tensorrt plan that was built under another version of the driver.", type=bool
+    )
+    optimization_level: int = option(
+        3, "Set the optimization level of the tensorrt backend, from 0 to 5. The default is 3.", type=int
+    )
+    remote: str | os.PathLike[str] | None = option(
+        None,
+        "Share plans through this remote, which is searched before anything is built. "
+        "It is a folder, or an s3://, gs://, az://, http:// or https:// address.",
+        metavar="URL",
+        path=True,
+        code=True,
+        secret=True,
+    )
+    trust: Sequence[str | os.PathLike[str]] = option(
+        (),
+        "Accept pulled plans that this public key has signed. Repeat it for several keys.",
+        metavar="KEY|FILE",
+        repeats=64,
+        path=True,
+        code=True,
+    )
+    allow_unsigned: bool = option(
+        False, "Allow plans to be pulled or pushed when no trusted key has signed them.", type=bool, code=True
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) and is_model(self.model):
@@ -112,9 +260,9 @@ class Spec:
             check_choice(self.precision, "--precision", PRECISIONS)
         if self.prediction_type is not None:
             check_choice(self.prediction_type, "--prediction-type", PREDICTION_TYPES)
-        for name in _BOOL_FIELDS:
+        for name, declared in OPTIONS.items():
             value = getattr(self, name)
-            if not isinstance(value, bool) and (name, value) != ("split_weights", None):
+            if declared.type is bool and not isinstance(value, bool) and (name, value) != ("split_weights", None):
                 raise InputError(f"{name} must be true or false, not {value!r}.")
 
     def _check_combinations(self) -> None:
@@ -175,14 +323,11 @@ class Spec:
 
 
 _FIELDS = dataclasses.fields(Spec)
-FLAGS = {option.name: option.metadata.get("flag") or option.name.replace("_", "-") for option in _FIELDS}
-"""The command-line flag of each field, without its leading dashes."""
-MAX_REPEATS = {option.name: option.metadata["max_repeats"] for option in _FIELDS if option.metadata.get("max_repeats")}
-"""How often each repeatable field may be given."""
-PATH_FIELDS = tuple(option.name for option in _FIELDS if option.metadata.get("path"))
-"""The fields that may name files."""
-CODE_FIELDS = tuple(option.name for option in _FIELDS if option.metadata.get("code"))
-"""The fields that decide what code runs, which no client of the service may set."""
+OPTIONS = options_of(Spec)
+FLAGS = {name: each.flag for name, each in OPTIONS.items()}
+MAX_REPEATS = {name: each.repeats for name, each in OPTIONS.items() if each.repeats}
+PATH_FIELDS = tuple(name for name, each in OPTIONS.items() if each.path)
+CODE_FIELDS = tuple(name for name, each in OPTIONS.items() if each.code)
 
 
 def _option_name(field_name: str) -> str:
@@ -269,12 +414,10 @@ def command_for(spec: Spec) -> str:
 def _non_default_options(spec: Spec) -> dict[str, Any]:
     """Return the options that differ from their defaults, leaving out those that must not be shown."""
     options = {}
-    for option in _FIELDS:
-        if option.name == "model" or option.name in _UNSHOWN_FIELDS:
-            continue
-        value = getattr(spec, option.name)
-        if value != option.default:
-            options[option.name] = value
+    for field in _FIELDS:
+        value = getattr(spec, field.name)
+        if field.name not in ("model", *_UNSHOWN_FIELDS) and value != field.default:
+            options[field.name] = value
     return options
 
 

@@ -63,7 +63,17 @@ DRAWING = {
 }
 ELSEWHERE = {"encoders", "embeddings", "ip_adapter", "image_encoder"}
 """These need models of their own. tests/transformers and tests/addons take them through each way in."""
-NEED_FILES = {"literal", "ip_image", "ip_scale", "image", "mask", "strength", "control_images", "control_scales"}
+NEED_FILES = {
+    "literal",
+    "ip_image",
+    "ip_scale",
+    "image",
+    "more_images",
+    "mask",
+    "strength",
+    "control_images",
+    "control_scales",
+}
 ONLY_FOR_FLUX = {"true_cfg_scale"}
 
 
@@ -74,7 +84,7 @@ def test_every_option_has_a_row():
         *NEED_FILES,
         *ONLY_FOR_FLUX,
         "pasted_settings",
-        "chosen",  # This records which of the others were given.
+        "given",
     }
 
 
@@ -222,15 +232,15 @@ def test_an_image_can_be_made_again_from_its_metadata(files, args):
             assert not same(generated(*(word for word in words[2:] if word not in left), drawn={}), [image])
 
 
-def test_the_recorded_command_finds_files_in_other_folders(files):
+def test_a_png_names_no_folder(files):
     for source, folder in {"a": files.parent / "far", "film.safetensors": "loras", "edges.png": "photos"}.items():
         Path(folder).mkdir()
         shutil.move(source, folder)
     options = flags(BASE | {"model": str(files.parent / "far/a")})
     (image,) = generated(*options, "--image=photos/edges.png", drawn=DRAWN | {"prompts": ["a barn <lora:film:0.8>"]})
     words = json.loads(image.text["trt-build"])["command"]
-    assert str(files.parent) not in str(image.text)
-    assert same(generated(*words[2:], drawn={}), [image])
+    assert words[2] == "a" and {"film.safetensors:0.8", "--image=edges.png"} <= set(words)
+    assert not any(folder in str(image.text) for folder in (str(files.parent), "far/", "loras/", "photos/"))
 
 
 def test_parameters_are_as_a1111_writes_them(files):

@@ -3,8 +3,9 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,7 +20,6 @@ from engine_builder.addons.lora_names import (
     split_role,
 )
 from engine_builder.core.errors import InputError
-from engine_builder.core.events import Reporter
 from engine_builder.core.files import Memo
 from engine_builder.families.family import Checkpoint, Family
 from engine_builder.families.file_kinds import identify_tensors
@@ -38,44 +38,73 @@ _MAX_EDITS_WITH_NEIGHBOURS = 4
 _UNET_LAYER = re.compile(r"(down|up|input|output)_blocks_\d|(mid|middle)_block_")
 _DENOISER_LAYER = re.compile(rf"{_UNET_LAYER.pattern}|(?<![a-z])blocks_\d")
 """No text encoder has a layer with such a name."""
-_LATENT_CHANNELS = 4
-_INPAINTING_CHANNELS = 9
+_LATENT_CHANNELS = (4, 64)
 
 
-def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], memo: Memo, report: Reporter) -> Checkpoint:
+class LoraHost(NamedTuple):
+    """What the reader needs to know of a model."""
+
+    description: str
+    """This says what the model is, as in "x is SDXL"."""
+    shapes: Mapping[str, Mapping[str, Shape]]
+    """The shape of each weight, by part."""
+    denoisers: Sequence[str]
+    targets: Mapping[str, LoraTarget]
+    """The layers, under every name that a LoRA may have for them."""
+    find_targets: Callable[[Mapping[str, LayerSize]], Mapping[str, LoraTarget]] = lambda sizes: {}
+    """A slower way to look up the layers whose names ``targets`` lacks."""
+
+
+class Change(NamedTuple):
+    """What a LoRA does to the weights or to the biases of one layer."""
+
+    target: LoraTarget
+    tensors: LayerTensors
+    strength: float
+    alpha_over_rank: float | None
+
+
+def with_loras(checkpoint: Checkpoint, loras: Sequence[Lora], memo: Memo) -> Checkpoint:
     """Check that each LoRA fits the model, and attach its changes to the weights that the checkpoint has."""
-    weights = {part: dict(part_weights) for part, part_weights in checkpoint.weights.items()}
-    targets = checkpoint.family.assembler().lora_targets(checkpoint.networks)
+    family = checkpoint.family
+    # A LoRA's entries for a part that the model runs without, such as T5, have nothing to change.
+    targets = family.assembler().lora_targets({**family.networks, **checkpoint.networks})
     shapes = {part: network.weights() for part, network in checkpoint.networks.items()}
-    files = [(lora, path) for lora in loras for path in lora_files(Path(lora.path).expanduser())]
-    for lora, path in files:
+    host = LoraHost(f"{checkpoint.name} is {family.title}", shapes, [family.DENOISER], targets)
+    changes = [change for lora in loras for change in read_lora(lora, host, memo)]
+    for path in (path for lora in loras for path in lora_files(Path(lora.path).expanduser())):
+        checkpoint = with_bundled_embeddings(checkpoint, read_index(path, memo).weights, path)
+    return replace(checkpoint, weights=with_changes(checkpoint.weights, changes))
+
+
+def read_lora(lora: Lora, host: LoraHost, memo: Memo) -> Iterator[Change]:
+    """Yield all that the LoRA changes. It is refused if any of it has no place in the model."""
+    for path in lora_files(Path(lora.path).expanduser()):
         index = read_index(path, memo)
         layers, other_keys = group_lora_tensors(index, path)
-        matches = _match_layers(layers, targets, shapes, path.parent.name)
-        if not matches or _misses_the_denoiser(layers, matches, checkpoint):
-            raise _wrong_model_error(lora, layers, checkpoint, names_match=matches is None)
-        unmatched = other_keys + [layer for layer in layers if layer not in matches]
-        if unmatched:
-            report.warn(
-                f"{lora.path}: {len(unmatched)} of its entries match no layer and are not applied, "
-                f"such as {unmatched[0]}."
-            )
-        checkpoint = with_bundled_embeddings(checkpoint, index.weights, path)
+        matches = _match_layers(lora, layers, host, path.parent.name)
+        if other_keys:
+            raise _partial_fit_error(lora, other_keys, host)
         config = peft_config(path, index)
         for layer, target in matches.items():
-            strength = lora.strength if target.part == checkpoint.family.DENOISER else lora.text_strength
-            if target.part not in weights or not strength:
-                continue
+            strength = lora.strength if target.part in host.denoisers else lora.text_strength
             tensors = layers[layer]
             alpha_over_rank = None
             if "down" in tensors and "alpha" not in tensors:
                 module_name = target.names[0].removesuffix(".weight")
                 rank = tensors["down"].stored.shape[0]
                 alpha_over_rank = peft_alpha_over_rank(config, target.part, module_name, rank, path)
-            part_weights = weights[target.part]
-            for changed_target, change in _weight_and_bias_changes(tensors, target):
-                part_weights.update(_attach(part_weights, changed_target, change, strength, alpha_over_rank))
-    return replace(checkpoint, weights=weights)
+            for changed_target, change in _weight_and_bias_changes(tensors, target) if strength else ():
+                yield Change(changed_target, change, strength, alpha_over_rank)
+
+
+def with_changes(weights: Mapping[str, Weights], changes: Iterable[Change]) -> dict[str, Weights]:
+    """Return the weights of each part with the changes attached. A part whose weights are not given is skipped."""
+    changed = {part: dict(part_weights) for part, part_weights in weights.items()}
+    for change in changes:
+        if (part := change.target.part) in changed:
+            changed[part].update(_attach(changed[part], *change))
+    return changed
 
 
 def group_lora_tensors(index: TensorIndex, path: Path) -> tuple[dict[str, LayerTensors], list[str]]:
@@ -110,63 +139,81 @@ def lora_family(layers: Mapping[str, LayerTensors]) -> Family | None:
 
 
 def _match_layers(
-    layers: Mapping[str, LayerTensors],
-    targets: Mapping[str, LoraTarget],
-    shapes: Mapping[str, Mapping[str, Shape]],
-    folder_name: str,
-) -> dict[str, LoraTarget] | None:
-    """Find the weights that each of a LoRA's layers changes, leaving out layers whose names the model lacks.
-
-    Return None if a layer has a name that the model knows, but the wrong size.
-    """
-    matches = {}
-    for layer, tensors in layers.items():
-        candidates = _candidate_targets(normalize_layer_name(layer), targets, [folder_name, *shapes])
-        for target in candidates:
-            if _fits(tensors, target, shapes[target.part]):
-                matches[layer] = target
-                break
-        if candidates and layer not in matches:
-            return None
+    lora: Lora, layers: Mapping[str, LayerTensors], host: LoraHost, folder_name: str
+) -> dict[str, LoraTarget]:
+    """Find the weights that each of a LoRA's layers changes, leaving out those that no image depends on."""
+    sizes = {layer: _size_of_layer(tensors) for layer, tensors in layers.items()}
+    for layer, size in sizes.items():
+        if size == INVALID_SIZE:
+            raise InputError(f"{lora.path} is malformed: its tensors for {layer} do not fit each other.")
+    parts = [folder_name, *host.shapes]
+    candidates = {layer: _candidate_targets(normalize_layer_name(layer), host.targets, parts) for layer in layers}
+    if not all(candidates.values()):
+        # The publisher's name for one layer may be the model's name for another, so all are looked up together.
+        for layer, target in host.find_targets(sizes).items():
+            if target.names[0] in host.shapes.get(target.part, ()):
+                candidates[layer] = [target]
+    matches, unmatched = {}, []
+    for layer, targets in candidates.items():
+        present = [target for target in targets if target.part in host.shapes]
+        if fitting := [target for target in present if _fits(layers[layer], target, host.shapes[target.part])]:
+            matches[layer] = fitting[0]
+        elif present:
+            raise _wrong_size_error(lora, layers, host, layer, present[0])
+        elif not targets and not _is_never_run(normalize_layer_name(layer), host):
+            unmatched.append(layer)
+    # Many families have the same CLIP, so a LoRA's layers for that may match whatever it was trained for.
+    changes_a_denoiser = any(_DENOISER_LAYER.search(normalize_layer_name(layer)) for layer in unmatched)
+    if not matches or (changes_a_denoiser and all(target.part not in host.denoisers for target in matches.values())):
+        raise _wrong_model_error(lora, layers, host, f"whose keys, such as {min(layers)}, match no layer")
+    if unmatched:
+        raise _partial_fit_error(lora, unmatched, host)
     return matches
 
 
-def _misses_the_denoiser(
-    layers: Mapping[str, LayerTensors], matches: Mapping[str, LoraTarget], checkpoint: Checkpoint
-) -> bool:
-    """Say whether the LoRA changes a denoiser, but none of this model's.
-
-    Many families have the same CLIP, so a LoRA's layers for that may match whatever it was trained for.
-    """
-    denoiser = checkpoint.family.DENOISER
-    if denoiser not in checkpoint.networks or any(target.part == denoiser for target in matches.values()):
-        return False
-    return any(_DENOISER_LAYER.search(normalize_layer_name(layer)) for layer in layers.keys() - matches.keys())
+def _is_never_run(layer: str, host: LoraHost) -> bool:
+    """Say whether this is a text encoder's layer that comes after the last one whose result the model reads."""
+    first_layer = re.sub(r"_layers_\d+_", "_layers_0_", layer)
+    target = host.targets.get(first_layer)
+    return layer.endswith("text_projection") or (target is not None and target.part not in host.denoisers)
 
 
-def _wrong_model_error(
-    lora: Lora, layers: Mapping[str, LayerTensors], checkpoint: Checkpoint, names_match: bool
+def _partial_fit_error(lora: Lora, keys: Sequence[str], host: LoraHost) -> InputError:
+    return InputError(
+        f"{lora.path} fits only in part: {len(keys)} of its entries match no layer, such as {keys[0]}, "
+        f"and {host.description}.",
+        "Use it with the model that it was trained for.",
+    )
+
+
+def _wrong_size_error(
+    lora: Lora, layers: Mapping[str, LayerTensors], host: LoraHost, layer: str, target: LoraTarget
 ) -> InputError:
+    rows, columns = _size_of_layer(layers[layer])
+    shape = host.shapes[target.part].get(target.names[0], ())
+    if _is_input_layer(target) and rows == shape[0] and columns and columns > math.prod(shape[1:]):
+        return InputError(
+            f"{lora.path} widens the model's input from {shape[1]} to {columns // math.prod(shape[2:])} channels, "
+            "as the Canny and Depth LoRAs of FLUX do.",
+            "Name the whole Canny or Depth model instead, as a diffusers folder or a Hub id.",
+        )
+    return _wrong_model_error(lora, layers, host, f"for another architecture, as the size of {layer} shows")
+
+
+def _wrong_model_error(lora: Lora, layers: Mapping[str, LayerTensors], host: LoraHost, reason: str) -> InputError:
     """Return the error for a LoRA that does not fit the model. It names the LoRA's own family if that is known."""
-    for layer, tensors in layers.items():
-        if _size_of_layer(tensors) == INVALID_SIZE:
-            return InputError(f"{lora.path} is malformed: its tensors for {layer} do not fit each other.")
     family = lora_family(layers)
     names = [normalize_layer_name(layer) for layer in layers]
     is_for_a_unet = any(_UNET_LAYER.search(name) for name in names)
     is_for_a_transformer = not is_for_a_unet and any(_DENOISER_LAYER.search(name) for name in names)
-    has_unet = checkpoint.family.DENOISER == "unet"
+    has_unet = "unet" in host.denoisers
     if family:
         reason = f"for {family.title} at its published size"
     elif is_for_a_unet and not has_unet:
         reason = "for a UNet, such as SD 1's or SDXL's"
     elif is_for_a_transformer and has_unet:
         reason = "for a transformer, such as FLUX's or SD 3.5's"
-    elif names_match:
-        reason = "for another architecture"
-    else:
-        reason = f"whose keys, such as {min(layers)}, match no layer"
-    return InputError(f"{lora.path} is a LoRA {reason}, and {checkpoint.name} is {checkpoint.family.title}.")
+    return InputError(f"{lora.path} is a LoRA {reason}, and {host.description}.")
 
 
 def _size_of_layer(tensors: LayerTensors) -> LayerSize:
@@ -195,11 +242,13 @@ def _candidate_targets(layer: str, targets: Mapping[str, LoraTarget], parts: Seq
 def _fits(tensors: LayerTensors, target: LoraTarget, shapes: Mapping[str, Shape]) -> bool:
     """Say whether the tensors are floats of the target's size, and the network has every weight that they change."""
     rows, columns = _size_of_layer(tensors)
+    if any(name not in shapes for name in target.names):
+        return False
     first_shape = shapes[target.names[0]]
     if rows != sum(shapes[name][0] for name in target.names):
         return False
     has_same_columns = columns is None or columns == math.prod(first_shape[1:])
-    if not has_same_columns and not _inpainting_latent_channels(columns, first_shape):
+    if not has_same_columns and not _latent_channels(columns, target, first_shape):
         return False
     for changed_target, _ in _weight_and_bias_changes(tensors, target):
         if any(name not in shapes for name in changed_target.names):
@@ -207,15 +256,19 @@ def _fits(tensors: LayerTensors, target: LoraTarget, shapes: Mapping[str, Shape]
     return all(weight.stored.dtype in FLOAT_BYTES for role, weight in tensors.items() if role != "alpha")
 
 
-def _inpainting_latent_channels(columns: int | None, shape: Shape) -> int | None:
-    """Return 4 if this is an inpainting model's first layer and the LoRA is for an ordinary one, and otherwise None.
+def _is_input_layer(target: LoraTarget) -> bool:
+    return target.names[0] in ("conv_in.weight", "x_embedder.weight")
 
-    An inpainting model reads a mask and an image after its four latent channels. Such a LoRA leaves those alone.
+
+def _latent_channels(columns: int | None, target: LoraTarget, shape: Shape) -> int | None:
+    """Return the channels that the LoRA is for, if it is an ordinary model's and this input layer has more.
+
+    A model that inpaints or takes a control image reads those after its latents. Such a LoRA leaves them alone.
     """
-    is_inpainting_input = len(shape) > 1 and shape[1] == _INPAINTING_CHANNELS
-    if is_inpainting_input and columns == _LATENT_CHANNELS * math.prod(shape[2:]):
-        return _LATENT_CHANNELS
-    return None
+    if not _is_input_layer(target) or columns is None:
+        return None
+    channels, rest = divmod(columns, math.prod(shape[2:]))
+    return channels if not rest and channels in _LATENT_CHANNELS and channels < shape[1] else None
 
 
 def _weight_and_bias_changes(tensors: LayerTensors, target: LoraTarget) -> Iterator[tuple[LoraTarget, LayerTensors]]:
@@ -241,7 +294,7 @@ def _attach(
     row_counts = [weight.stored.shape[0] for weight in joined]
     channels = None
     if "up_bias" not in tensors:
-        channels = _inpainting_latent_channels(_size_of_layer(tensors).columns, joined[0].stored.shape)
+        channels = _latent_channels(_size_of_layer(tensors).columns, target, joined[0].stored.shape)
     is_plain_lora = tensors.keys() - {"alpha"} == {"down", "up"} and not channels
     roles = tuple(sorted(tensors))
     needs_neighbours = len(joined) > 1 and _mixes_rows(tensors, sum(row_counts))

@@ -16,6 +16,7 @@ _ROLE_BY_ENDING = {
     r"\.lora_magnitude_vector(\.\w+){0,2}|\.magnitude": "magnitude",
     r"[._]alpha": "alpha",
     r"\.w_norm": "diff",
+    r"(?:(?<=norm)|(?<=norm_[qk])|(?<=norm_added_[qk]))\.(weight|scale)": "set_weight",
     r"\.b_norm": "diff_b",
     r"\.(?P<role>(hada|lokr)_[wt][12](_[ab])?|dora_scale|oft_blocks|rescale|diff|diff_b|set_weight)": "",
     r"\.(?P<role>[ab][12])\.weight": "",

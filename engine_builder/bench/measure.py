@@ -1,133 +1,107 @@
-"""Time one variant, such as baked plans or eager PyTorch.
+"""Time one loaded model. Rates are worked out from the same samples as latencies, so the two cannot disagree."""
 
-Rates are worked out from the same samples as latencies, so the two cannot disagree.
-"""
-
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
 
 from engine_builder.bench.records import Record, latency_statistics
-from engine_builder.core.events import Reporter
-from engine_builder.generation.generator import ImageGenerator, generate
+from engine_builder.blocks.finding import find_denoisers, is_denoiser_name
+from engine_builder.core.events import DISCARD, Event, Reporter
+from engine_builder.generation.draw import draw
+from engine_builder.generation.loaded_family import LoadedFamily
+from engine_builder.generation.loaded_stock import LoadedStock
+from engine_builder.generation.model import LoadedModel
 from engine_builder.generation.parameters import Parameters
 from engine_builder.runtime.device import memory_in_use
 from engine_builder.runtime.reference import example_inputs
 from engine_builder.runtime.timeline import Timeline
 
 
-@dataclass(frozen=True, kw_only=True)
-class BenchSettings:
-    """What a benchmark times, and how often. Every variant is measured with the same settings."""
-
-    cases: Sequence[Parameters]
-    """The parameters of an end-to-end run, for each size and batch."""
+class Repeats(NamedTuple):
     warmup: int
     """The number of untimed calls of each part."""
     iterations: int
     """The number of timed calls of each part."""
     runs: int
     """The number of timed end-to-end runs."""
-    gpu: int | None
-    """The index of the GPU, or None on the CPU."""
-    labels: dict[str, Any]
-    """The fields that all records share."""
-
-    def gpu_memory_in_use(self) -> int:
-        return 0 if self.gpu is None else memory_in_use(self.gpu)
 
 
 def measure(
-    variant: str,
-    generator: ImageGenerator,
-    precisions: dict[str, str],
-    settings: BenchSettings,
-    idle_memory: int,
-    report: Reporter,
+    loaded: LoadedModel, params: Parameters, repeats: Repeats, idle_memory: int, record: Callable[..., Record]
 ) -> Iterator[Record]:
-    """Yield the records of each case: first those of each part alone, and then those of whole images.
+    """Yield the records of each part alone, and then those of whole images.
 
-    ``idle_memory`` is the GPU memory that was in use before the variant was loaded.
+    ``idle_memory`` is the GPU memory that was in use before the model was loaded.
     """
-    for params in settings.cases:
-        record = functools.partial(
-            Record, variant=variant, size=str(params.size), batch=params.count, **settings.labels
-        )
-        report("started", variant, "bench", f"{params.size} x{params.count}")
-        yield from _measure_parts(generator, precisions, params, settings, record)
-        seconds = _time_generations(dataclasses.replace(generator, batch=params.count), params, settings)
-        yield from end_to_end_records(seconds, params, settings, idle_memory, record)
-        report("finished", variant, "bench")
-
-
-def _measure_parts(
-    generator: ImageGenerator,
-    precisions: dict[str, str],
-    params: Parameters,
-    settings: BenchSettings,
-    record: Callable[..., Record],
-) -> Iterator[Record]:
-    checkpoint = generator.parts.checkpoint
-    for part, network in checkpoint.networks.items():
-        shape = {
-            "batch": params.count * max(1, network.ROWS_PER_IMAGE),
-            "tokens": generator.tokens.opt,
-            **params.size._asdict(),
-        }
-        inputs = example_inputs(network, precisions.get(part, "fp32"), shape, generator.parts.device)
-        call = functools.partial(generator.parts.call, part, inputs)
-        yield from measure_part(part, call, part == checkpoint.family.DENOISER, settings, record)
-
-
-def measure_part(
-    part: str, call: Callable[[], Any], is_denoiser: bool, settings: BenchSettings, record: Callable[..., Record]
-) -> Iterator[Record]:
-    """Yield the records of one part, which ``call`` runs once."""
-    seconds = _time_calls(call, settings)
-    part_record = functools.partial(record, stage=part, samples=len(seconds))
-    milliseconds = latency_statistics(seconds)
-    for metric, value in milliseconds.items():
-        yield part_record(metric=metric, unit="ms", value=value)
-    if is_denoiser:
-        yield part_record(metric="steps_per_second", unit="1/s", value=1000 / milliseconds["mean"])
-
-
-def end_to_end_records(
-    seconds: Sequence[float],
-    params: Parameters,
-    settings: BenchSettings,
-    idle_memory: int,
-    record: Callable[..., Record],
-) -> Iterator[Record]:
-    """Yield the records of whole runs that have just taken these times."""
-    run_record = functools.partial(record, stage="end_to_end", steps=params.steps, samples=len(seconds))
-    milliseconds = latency_statistics(seconds)
-    for metric, value in milliseconds.items():
-        yield run_record(metric=metric, unit="ms", value=value)
-    yield run_record(metric="images_per_second", unit="1/s", value=1000 * params.count / milliseconds["mean"])
-    if settings.gpu is not None:
+    report = loaded.model.context.report
+    calls = _draw_untimed(loaded, params, repeats)
+    plans = loaded.block_plans
+    with torch.no_grad(), plans.reporting_to([report], report) if plans else contextlib.nullcontext():
+        while calls:
+            part = next(iter(calls))
+            seconds = _time_calls(calls.pop(part), repeats, loaded.gpu)
+            rate = "steps_per_second" if is_denoiser_name(part) else None
+            yield from _latency_records(seconds, functools.partial(record, stage=part), rate)
+    timeline = Timeline(loaded.gpu)
+    for _ in range(repeats.runs):
+        list(draw(loaded, [(params, report)], timeline, DISCARD))
+    run_record = functools.partial(record, stage="end_to_end", steps=params.steps)
+    yield from _latency_records(timeline.samples()["total"], run_record, "images_per_second", params.count)
+    if loaded.gpu is not None:
         # torch keeps the blocks that it has freed, so what the driver counts at this point is the peak so far.
-        peak_bytes = settings.gpu_memory_in_use() - idle_memory
-        yield run_record(metric="peak_gpu_memory", unit="MB", value=peak_bytes / 1e6)
+        peak_bytes = memory_in_use(loaded.gpu) - idle_memory
+        yield run_record(metric="peak_gpu_memory", unit="MB", value=peak_bytes / 1e6, samples=repeats.runs)
 
 
-def _time_calls(call: Callable[[], Any], settings: BenchSettings) -> list[float]:
+def _draw_untimed(loaded: LoadedModel, params: Parameters, repeats: Repeats) -> dict[str, Callable[[], Any]]:
+    """Warm up, which builds any block plans, and return a call of each part that is to be timed alone.
+
+    In a stock pipeline those are the denoisers, since its other parts run in torch in every variant.
+    """
+    report = loaded.model.context.report
+    calls: dict[str, Callable[[], Any]] = {}
+
+    def remember(part: str, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        calls.setdefault(part, functools.partial(module, *args, **kwargs))
+
+    def send_all_but_steps(event: Event) -> None:
+        if event.stage != "generate":
+            report.send(event)
+
+    with contextlib.ExitStack() as hooks:
+        for part, module in find_denoisers(loaded.pipe).items() if isinstance(loaded, LoadedStock) else ():
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(remember, part), with_kwargs=True))
+        if repeats.warmup or isinstance(loaded, LoadedStock):
+            list(draw(loaded, [(params, report)], Timeline(None), Reporter(send_all_but_steps, report.cancel)))
+    if isinstance(loaded, LoadedFamily):
+        for part, network in loaded.parts.checkpoint.networks.items():
+            rows = params.count * max(1, network.ROWS_PER_IMAGE)
+            shape = {"batch": rows, "tokens": loaded.tokens.opt, **params.size._asdict()}
+            precision = loaded.engines[part].engine.precision if part in loaded.engines else "fp32"
+            inputs = example_inputs(network, precision, shape, loaded.parts.device)
+            calls[part] = functools.partial(loaded.parts.call, part, inputs)
+    return calls
+
+
+def _time_calls(call: Callable[[], Any], repeats: Repeats, gpu: int | None) -> list[float]:
     """Warm up, and return the seconds that each timed call took."""
-    for _ in range(settings.warmup):
+    for _ in range(repeats.warmup):
         call()
-    timeline = Timeline(settings.gpu)
-    for _ in range(settings.iterations):
+    timeline = Timeline(gpu)
+    for _ in range(repeats.iterations):
         with timeline.span("call"):
             call()
     return timeline.samples()["call"]
 
 
-def _time_generations(generator: ImageGenerator, params: Parameters, settings: BenchSettings) -> list[float]:
-    """Return the seconds that each end-to-end run took, after one warm-up run at most."""
-    timeline = Timeline(settings.gpu)
-    warmup_runs = min(1, settings.warmup)
-    for _ in range(warmup_runs + settings.runs):
-        list(generate(generator, params, timeline))
-    return timeline.samples()["total"][warmup_runs:]
+def _latency_records(
+    seconds: list[float], record: Callable[..., Record], rate: str | None, count: int = 1
+) -> Iterator[Record]:
+    milliseconds = latency_statistics(seconds)
+    for metric, value in milliseconds.items():
+        yield record(metric=metric, unit="ms", value=value, samples=len(seconds))
+    if rate:
+        yield record(metric=rate, unit="1/s", value=1000 * count / milliseconds["mean"], samples=len(seconds))

@@ -83,7 +83,7 @@ def self_test(work: Path, runtime: str, options: dict[str, Any], full: bool, rep
         specs = [Spec(full_model, swappable=swappable, **options) for swappable in (False, True)]
         for spec in specs:
             api.ensure(spec, work / "cache", on_event=record_and_forward)
-        result.records = run_child("Timing", None, child_report, _time_full_size, specs, runtime, work)
+        result.records = run_child("Timing", None, child_report, _time_full_size, specs[0], runtime, work)
         return family.title
 
     for variant in ENGINE_VARIANTS:
@@ -149,30 +149,21 @@ def _try_blocks(
     return try_blocks(report, runtime, Spec("blocks", **options), work / "cache")
 
 
-def _time_full_size(report: Reporter, specs: list[Spec], runtime: str, work: Path) -> list[Record]:
-    """Benchmark the engines of a baked and a swappable spec beside PyTorch. This runs in a child process."""
-    from engine_builder.bench.measure import BenchSettings
-    from engine_builder.bench.suite import record_labels, run_suite
-    from engine_builder.generation.parameters import Parameters
-    from engine_builder.options.sizes import Size
+def _time_full_size(report: Reporter, spec: Spec, runtime: str, work: Path) -> list[Record]:
+    """Benchmark baked and swappable plans beside PyTorch. This runs in a child process."""
+    from engine_builder.bench.measure import Repeats
+    from engine_builder.bench.suite import run_suite
+    from engine_builder.engine_cache import EngineCache
+    from engine_builder.generation.model import Context
+    from engine_builder.generation.open import example_request, open_model
 
-    baked_spec, swappable_spec = specs
-    baked = api.ensure(baked_spec, work / "cache", build=False)
-    swappable = api.ensure(swappable_spec, work / "cache", build=False)
-    side = baked.source.checkpoint.family.sides.opt
-    gpu = baked_spec.device if runtime == "tensorrt" else None
-    if gpu is None:
-        counts = {"warmup": 0, "iterations": 1, "runs": 1}
-        steps = 2
-        baselines = ["eager"]
+    model = open_model(vars(spec), Context(EngineCache(work / "cache"), runtime, report, False, stays_loaded=True))
+    if runtime == "onnx":
+        repeats, steps, baselines = Repeats(warmup=0, iterations=1, runs=1), 2, ["eager"]
     else:
-        counts = {"warmup": 10, "iterations": 50, "runs": 5}
-        steps = 20
-        baselines = ["eager", "compile"]
-    case = Parameters(prompts=["a lighthouse"], size=Size(side, side), steps=steps, scheduler="euler")
-    labels = record_labels(baked.spec, [engine.target for engine in baked.values()], runtime, gpu)
-    settings = BenchSettings(cases=[case], gpu=gpu, labels=labels, **counts)
-    return list(run_suite({"baked": baked, "swappable": swappable}, baselines, settings, report))
+        repeats, steps, baselines = Repeats(warmup=10, iterations=50, runs=5), 20, ["eager", "compile"]
+    case = example_request(model, model.default_size, 1, steps)
+    return list(run_suite(model, [case], ["swappable", *baselines], repeats))
 
 
 def anonymize(text: str) -> str:

@@ -29,7 +29,7 @@ def try_blocks(report: Reporter, runtime: str, spec: Spec, cache: Path) -> tuple
     stock = FluxTransformer2DModel(**_CONFIG).eval().to(device).half()
     model = copy.deepcopy(stock)
     # A block this small may well be faster in torch, and the point is to run its plan.
-    plans = Plans(spec, Store(cache), runtime, build=True, report=report, insist=True)
+    plans = Plans(spec, Store(cache), runtime, "build", report, insist=True)
     errors = []
     with Acceleration({"transformer": model}, spec, plans, report) as acceleration:
         for size in _SIZES:

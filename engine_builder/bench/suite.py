@@ -1,28 +1,43 @@
 """Measure engines and PyTorch one after another, in one run, so that their figures can be compared."""
 
 import dataclasses
+import functools
 import gc
 import importlib.metadata
 import os
 import platform
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from engine_builder.bench.measure import BenchSettings, measure
-from engine_builder.bench.records import Record
-from engine_builder.core.errors import InputError
-from engine_builder.core.events import Reporter
+from engine_builder.bench.measure import Repeats, measure
+from engine_builder.bench.records import BLOCKS_VARIANT, TORCH_VARIANTS, Record
+from engine_builder.blocks.finding import find_denoisers
+from engine_builder.core.errors import CancelledError, Error, InputError, TooLargeError
+from engine_builder.core.events import DISCARD
 from engine_builder.core.files import as_utf8, no_memo
-from engine_builder.engines import Engines
-from engine_builder.generation.generator import ImageGenerator
-from engine_builder.model.open import open_model
+from engine_builder.generation.family import FamilyModel
+from engine_builder.generation.load import load
+from engine_builder.generation.loaded_family import LoadedFamily
+from engine_builder.generation.loaded_stock import LoadedStock
+from engine_builder.generation.model import LoadedModel, OpenedModel, Placement
+from engine_builder.generation.parameters import Parameters
+from engine_builder.generation.place import GpuMemory, place
+from engine_builder.model.open import open_checkpoint
+from engine_builder.runtime.device import memory_in_use
 from engine_builder.runtime.reference import torch_part
 from engine_builder.spec import Spec
 from engine_builder.target.fit import gpu_to_run_on
-from engine_builder.target.machine import Target
+from engine_builder.target.machine import Target, choose_target
+
+_Placed = tuple[OpenedModel, Placement]
+_CHANGES: dict[str, dict[str, Any]] = {
+    "baked": {"swappable": False, "split_weights": None},
+    "swappable": {"swappable": True},
+}
+"""The changes to the user's options that give each variant of whole plans."""
 
 
 def hardware_name(gpu: int | None) -> str:
@@ -46,67 +61,105 @@ def record_labels(spec: Spec, targets: Iterable[Target], runtime: str, gpu: int 
 
 
 def run_suite(
-    variants: Mapping[str, Engines], baselines: Collection[str], settings: BenchSettings, report: Reporter
+    model: OpenedModel, cases: Sequence[Parameters], compared: Collection[str], repeats: Repeats
 ) -> Iterator[Record]:
-    """Measure each variant of the engines, and then each PyTorch baseline, which is ``eager`` or ``compile``.
-
-    The baselines take their model, precisions and generator from the last variant, so there must be at least one.
-    """
-    for variant, engines in variants.items():
-        precisions = {part: engine.precision for part, engine in engines.items()}
-        idle_memory = settled_memory(settings)
-        started = time.perf_counter()
-        with engines.load(settings.labels["runtime"], eager=True) as loaded:
-            yield load_time_record(variant, started, settings)
-            generator = ImageGenerator.from_loaded(loaded)
-            yield from measure(variant, generator, precisions, settings, idle_memory, report)
-    if settings.gpu is None:
-        # Leave every part in fp32. torch is far slower on a CPU in fp16, and ONNX Runtime computes in fp32 there too.
-        precisions = {}
-    else:  # torch does not scale a VAE down, so it cannot run that one in fp16.
-        precisions |= {part: "fp32" for part, engine in engines.items() if engine.scales_residuals}
-    for variant in baselines:
+    """Measure the model on its own plans, and in each variant that is ``compared``. Each is loaded anew."""
+    context = model.context
+    gpu = model.spec.device if context.runtime == "tensorrt" else None
+    on_plans = _whole_plans(model, cases, compared) if isinstance(model, FamilyModel) else _block_plans(model, cases)
+    first_model, first_placement = next(iter(on_plans.values()))
+    targets = [engine.target for engine in (first_placement.engines or {}).values()] or [choose_target(model.spec)]
+    labels = record_labels(model.spec, targets, context.runtime, gpu)
+    loaders = {variant: functools.partial(load, *placed, "always") for variant, placed in on_plans.items()}
+    for variant in TORCH_VARIANTS:
+        if variant in compared:
+            loaders[variant] = functools.partial(_load_in_torch, first_model, first_placement, variant == "compile")
+    for variant, load_variant in loaders.items():
+        record = functools.partial(Record, variant=variant, **labels)
         try:
-            yield from _measure_torch(variant, engines, generator, precisions, settings, report)
-        except (torch._dynamo.exc.TorchDynamoException, torch.OutOfMemoryError, InputError) as error:
-            first_line = str(error).strip().splitlines()[0]
-            report("warning", variant, message=f"PyTorch could not be measured: {first_line}")
+            # Past this limit on recompilations, torch.compile silently falls back to eager mode.
+            with torch._dynamo.config.patch(cache_size_limit=256):
+                yield from _measure_variant(variant, load_variant, cases, repeats, gpu, record)
+        except (torch._dynamo.exc.TorchDynamoException, torch.OutOfMemoryError, Error) as error:
+            if variant in on_plans or isinstance(error, CancelledError):
+                raise
+            context.report.warn(f"PyTorch could not be measured: {str(error).strip().splitlines()[0]}", variant)
 
 
-def _measure_torch(
-    variant: str,
-    engines: Engines,
-    engine_generator: ImageGenerator,
-    precisions: dict[str, str],
-    settings: BenchSettings,
-    report: Reporter,
-) -> Iterator[Record]:
-    """Measure the same pipeline as ``engine_generator``, with a torch module in the place of each engine."""
-    all_parts_spec = dataclasses.replace(engines.spec, parts=())
-    checkpoint = open_model(all_parts_spec, no_memo, with_weights=True, download=True, report=report)
-    idle_memory = settled_memory(settings)
-    started = time.perf_counter()
-    device = engine_generator.parts.device
-    compiled = variant == "compile"
+def _whole_plans(model: FamilyModel, cases: Sequence[Parameters], compared: Collection[str]) -> dict[str, _Placed]:
+    """Get the engines that the spec asks for, and those of the other variant if it is compared.
+
+    A bundle has only its own variant. Plans that are too large to bake are left out if swappable ones are timed.
+    """
+    own = "swappable" if model.spec.swappable else "baked"
+    if model.bundle:
+        return {own: (model, place(model, cases))}
+    batch = max(model.spec.batch, *(params.count for params in cases))
+    variants: dict[str, _Placed] = {}
+    for variant, changes in _CHANGES.items():
+        try:
+            if variant == own or variant in compared:
+                changed = model.with_options(batch=batch, **changes)
+                variants[variant] = changed, place(changed, cases)
+        except TooLargeError as error:
+            if variant == own and "swappable" not in compared:
+                raise
+            model.context.report.warn(f"Baked plans are left out. {error}")
+    return variants
+
+
+def _block_plans(model: OpenedModel, cases: Sequence[Parameters]) -> dict[str, _Placed]:
+    model = model.with_options(batch=max(params.count for params in cases))
+    return {BLOCKS_VARIANT: (model, place(model, cases, GpuMemory()))}
+
+
+def _load_in_torch(model: OpenedModel, placement: Placement, compiled: bool) -> LoadedModel:
+    """Load the same pipeline, with a torch module in the place of each plan."""
+    loaded = load(model, placement, "never")
+    if isinstance(loaded, LoadedFamily):
+        _replace_engines(loaded, compiled)
+    elif isinstance(loaded, LoadedStock) and compiled:
+        for denoiser in find_denoisers(loaded.pipe).values():
+            if not getattr(denoiser, "_repeated_blocks", None) or not hasattr(denoiser, "compile_repeated_blocks"):
+                raise InputError(f"diffusers has no compile_repeated_blocks() for {type(denoiser).__name__}.")
+            denoiser.compile_repeated_blocks()  # type: ignore[operator]
+    return loaded
+
+
+def _replace_engines(loaded: LoadedFamily, compiled: bool) -> None:
+    engines = {name: part.engine for name, part in loaded.engines.items()}
+    loaded.engines.release()
+    all_parts = dataclasses.replace(loaded.engines.spec, parts=())
+    checkpoint = open_checkpoint(all_parts, no_memo, with_weights=True, download=True, report=DISCARD)
     modules = {}
     for part, network in checkpoint.networks.items():
-        precision = precisions.get(part, "fp32")
-        modules[part] = torch_part(network, checkpoint.weights[part], precision, device=device, compiled=compiled)
-    yield load_time_record(variant, started, settings)
-    parts = dataclasses.replace(engine_generator.parts, call=lambda part, tensors: modules[part](**tensors))
-    generator = dataclasses.replace(engine_generator, parts=parts)
-    # Past this limit on recompilations, torch.compile silently falls back to eager mode.
-    with torch._dynamo.config.patch(cache_size_limit=256):
-        yield from measure(variant, generator, precisions, settings, idle_memory, report)
+        # torch is far slower on a CPU in fp16. It does not scale a VAE down either, so that one would overflow.
+        is_narrow = loaded.gpu is not None and part in engines and not engines[part].scales_residuals
+        precision = engines[part].precision if is_narrow else "fp32"
+        modules[part] = torch_part(network, checkpoint.weights[part], precision, loaded.parts.device, compiled)
+    loaded.parts = dataclasses.replace(loaded.parts, call=lambda part, tensors: modules[part](**tensors))
 
 
-def load_time_record(variant: str, started: float, settings: BenchSettings) -> Record:
-    seconds = time.perf_counter() - started
-    return Record(variant=variant, stage="load", metric="load_time", unit="s", value=seconds, **settings.labels)
-
-
-def settled_memory(settings: BenchSettings) -> int:
-    """Free what the previous variant left behind, and return the GPU memory that is still in use."""
-    gc.collect()
+def _measure_variant(
+    variant: str,
+    load_variant: Callable[[], LoadedModel],
+    cases: Sequence[Parameters],
+    repeats: Repeats,
+    gpu: int | None,
+    record: Callable[..., Record],
+) -> Iterator[Record]:
+    gc.collect()  # This frees what the last variant has left behind.
     torch.cuda.empty_cache()
-    return settings.gpu_memory_in_use()
+    idle_memory = 0 if gpu is None else memory_in_use(gpu)
+    started = time.perf_counter()
+    with load_variant() as loaded:
+        yield record(stage="load", metric="load_time", unit="s", value=time.perf_counter() - started)
+        report = loaded.model.context.report
+        for params in cases:
+            loaded.batch = params.count
+            if loaded.batch_for(params) < params.count:
+                raise InputError(f"--batches does not apply to {loaded.model.title}, which draws one image at a time.")
+            report("started", variant, "bench", f"{params.size} x{params.count}")
+            case_record = functools.partial(record, size=str(params.size), batch=params.count)
+            yield from measure(loaded, params, repeats, idle_memory, case_record)
+            report("finished", variant, "bench")

@@ -13,6 +13,7 @@ from engine_builder.blocks.hooks import forward_chain, install_innermost, uninst
 from engine_builder.blocks.host_block import HostBlock
 from engine_builder.blocks.kinds import Kind
 from engine_builder.blocks.layer import Layer
+from engine_builder.blocks.loading import OnMiss
 from engine_builder.blocks.plans import Choice, Plans
 from engine_builder.blocks.quantizing import (
     dequantize_block,
@@ -70,7 +71,8 @@ def accelerate(
     )
     store = Store(cache_dir)
     report = Reporter(on_event, cancel)
-    return Acceleration(denoisers, spec, Plans(spec, store, runtime, build, report, insist), report)
+    on_miss: OnMiss = "build" if build else "torch"
+    return Acceleration(denoisers, spec, Plans(spec, store, runtime, on_miss, report, insist), report)
 
 
 def _model_name(host: Any) -> str:

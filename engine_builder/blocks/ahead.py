@@ -1,6 +1,5 @@
 """Work out a model's block plans ahead of time, from its configs alone, with no GPU and no weights."""
 
-import dataclasses
 import functools
 import inspect
 import itertools
@@ -15,10 +14,9 @@ from engine_builder.blocks.rehearsal import Rehearsal
 from engine_builder.blocks.weightless import fill_with_zeros, weightless_pipeline
 from engine_builder.cache.store import Store
 from engine_builder.checkpoints.pipeline_index import PipelineIndex
-from engine_builder.core.errors import Error, InputError, UnsupportedModelError
+from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import Reporter
-from engine_builder.families.registry import FAMILIES
-from engine_builder.model.any_transformer import fetch_pipeline_index, is_other_transformer, local_pipeline_index
+from engine_builder.model.any_transformer import check_block_options, stock_float_type, stock_pipeline_index
 from engine_builder.model.opener import ModelOpener
 from engine_builder.networks.flat_module import FlatModule
 from engine_builder.networks.shapes import BATCH, shape_at
@@ -27,13 +25,9 @@ from engine_builder.options.sizes import Size
 from engine_builder.resolve.resolution import check_target_supports, profiles_for
 from engine_builder.runtime.reference import example_inputs
 from engine_builder.runtime.runner import torch_type
-from engine_builder.spec import FLAGS, Spec
+from engine_builder.spec import Spec
 from engine_builder.target.machine import Target, choose_target
 
-_USED_OPTIONS = {
-    *("model", "revision", "precision", "min_size", "opt_size", "max_size", "ranges", "batch", "swappable"),
-    *("backend", "gpu", "device", "any_driver", "optimization_level", "remote", "trust", "allow_unsigned"),
-}
 _PROMPT = "a lighthouse at dusk"
 _LONG_PROMPT = (
     "a tall white lighthouse on a rocky coast at dusk, with gulls above it and a small boat far out at sea, " * 2
@@ -44,31 +38,13 @@ _STEPS = 2
 
 def rehearse(spec: Spec, store: Store, report: Reporter) -> Rehearsal:
     """Find the plans that ``accelerate`` would need for the model, at the spec's sizes and batch."""
-    _check_options(spec)
+    check_block_options(spec)
     target = choose_target(spec)
-    requested = split_precision(spec.precision)
-    check_target_supports(requested, target)
+    check_target_supports(split_precision(spec.precision), target)
     report("note", message=f"Target: {target}")
-    precision = requested.float_type or ("fp16" if "sm75" in target.capabilities else "bf16")
-    if spec.model in FAMILIES or not is_other_transformer(local_pipeline_index(spec)):
-        try:
-            return _rehearse_network(spec, store, target, report)
-        except UnsupportedModelError:
-            index = fetch_pipeline_index(spec, report)
-            if index is None or not index.transformers:
-                raise
-    index = fetch_pipeline_index(spec, report)
-    assert index is not None
-    return _rehearse_pipeline(spec, index, target, precision, report)
-
-
-def _check_options(spec: Spec) -> None:
-    for option in dataclasses.fields(spec):
-        if option.name not in _USED_OPTIONS and getattr(spec, option.name) != option.default:
-            raise InputError(
-                f"--{FLAGS[option.name]} does not apply to block plans, which take their weights and add-ons from the "
-                "pipeline that runs them. Leave it out."
-            )
+    if index := stock_pipeline_index(spec, report):
+        return _rehearse_pipeline(spec, index, target, stock_float_type(spec), report)
+    return _rehearse_network(spec, store, target, report)
 
 
 def _rehearse_network(spec: Spec, store: Store, target: Target, report: Reporter) -> Rehearsal:

@@ -71,7 +71,7 @@ class Kind:
         choice = outcome.choice
         if choice.reason and not outcome.is_told:
             outcome.is_told = True
-            message = f"{self.name} runs in torch, because {choice.reason}."
+            message = f"{self.name} runs in torch, because {choice.reason}. {choice.remedy.text}".strip()
             if choice.is_only_slower:
                 self._report("note", self.name, message=message)
             else:

@@ -9,14 +9,21 @@ import torch
 from engine_builder.blocks.captures import NoCaptureError
 from engine_builder.blocks.host_block import HostBlock
 from engine_builder.blocks.kinds import Kind, Outcome
-from engine_builder.blocks.loading import RETRY_SECONDS, in_one_line
+from engine_builder.blocks.loading import RETRY_SECONDS
 from engine_builder.blocks.modes import check_modes, note_compiling
 from engine_builder.blocks.plans import Choice
 from engine_builder.blocks.route import Route, deliver, device_of
 from engine_builder.blocks.trial import run_on_trial
 from engine_builder.capture.arguments import Flattened
 from engine_builder.capture.watch import Watch
-from engine_builder.core.errors import CancelledError, CaptureError, Error, is_out_of_memory
+from engine_builder.core.errors import (
+    CacheMissError,
+    CancelledError,
+    CaptureError,
+    Error,
+    in_one_line,
+    is_out_of_memory,
+)
 
 _MAX_ROUTES = 32
 _NO_RESULT = object()
@@ -150,7 +157,7 @@ class Layer:
                 )
                 if choice.plan and choice.timing and not choice.reason:
                     route = Route(block, found, choice.plan, choice.timing, call)
-            except (CancelledError, Warning):
+            except (CancelledError, CacheMissError, Warning):
                 raise
             except Exception as error:  # A host may change any of its private names, and torch can run it all the same.
                 choice = Choice(reason=_reason_of(error))

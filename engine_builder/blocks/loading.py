@@ -9,7 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from engine_builder.blocks.forms import Form
 from engine_builder.blocks.jobs import block_jobs, ensure_blocks
 from engine_builder.blocks.schedule import Schedule
 from engine_builder.cache.store import Store
-from engine_builder.core.errors import CancelledError, DamagedEngineError, Error, is_out_of_memory
+from engine_builder.core.errors import CacheMissError, CancelledError, DamagedEngineError, Error, is_out_of_memory
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import sha256_of
 from engine_builder.networks.layer_format import most_demanding
@@ -92,18 +92,23 @@ class Failure(NamedTuple):
     """Why a form has no plans for the lengths in a profile."""
 
     profile: Profile
-    reason: str
+    error: Error
     retry_at: float
+
+
+OnMiss = Literal["build", "torch", "raise"]
+"""What to do about a plan that is neither cached nor in the remote."""
 
 
 class PlanLoader:
     """The loaded plans of one accelerated model."""
 
-    def __init__(self, spec: Spec, store: Store, runtime: str, build: bool, report: Reporter) -> None:
+    def __init__(self, spec: Spec, store: Store, runtime: str, on_miss: OnMiss, report: Reporter) -> None:
         self._spec = spec
         self._store = store
         self._runtime = runtime
-        self._build = build
+        self._on_miss = on_miss
+        self._build = on_miss == "build"
         self._report = report
         self._devices: dict[int, tuple[Device, threading.Lock]] = {}
         self._runners: dict[Hashable, BlockRunner] = {}
@@ -141,8 +146,10 @@ class PlanLoader:
             profiles = [(job.profiles if self._build else job.needed)[0] for job in jobs]
             failed = {axis: bounds for profile in profiles for axis, bounds in profile.items()}
             retry_at = time.monotonic() + RETRY_SECONDS if is_out_of_memory(error) else math.inf
-            failures.append(Failure(failed, f"it has no plan: {in_one_line(error)}", retry_at))
-            return failures[-1]
+            failure = Failure(failed, error.without_traceback(), retry_at)
+            if not (self._on_miss == "raise" and isinstance(error, CacheMissError)):  # The plan may yet be built.
+                failures.append(failure)
+            return failure
         self._plans[form, index].append(plan)
         return plan
 
@@ -197,12 +204,6 @@ class PlanLoader:
         self._plans.clear()
         while self._runners:
             self._runners.popitem()[1].close()
-
-
-def in_one_line(error: Exception) -> str:
-    """Return an error's message as a clause. The middle of a long one is left to the log, which its last line names."""
-    lines = [line.strip() for line in str(error).strip().splitlines()]
-    return " ".join(lines if len(lines) <= 3 else [*lines[:2], lines[-1]]).rstrip(".")
 
 
 def _discard_damaged_files(engine: Engine) -> None:

@@ -13,10 +13,8 @@ from engine_builder.blocks.quantized_weight import QuantizedWeight
 from engine_builder.blocks.quantizing import quantizable_layers
 from engine_builder.blocks.weightless import weightless_pipeline
 from engine_builder.cache.store import Store
-from engine_builder.core.errors import UnsupportedModelError
 from engine_builder.core.events import DISCARD
-from engine_builder.families.registry import FAMILIES
-from engine_builder.model.any_transformer import is_other_transformer, local_pipeline_index
+from engine_builder.model.any_transformer import stock_float_type, stock_pipeline_index
 from engine_builder.model.opener import ModelOpener
 from engine_builder.networks.mmdit import PATCH_PIXELS
 from engine_builder.options.precision import split_precision
@@ -39,35 +37,26 @@ _USUAL_SIZE = Size(1024, 1024)
 
 def estimate_from_configs(spec: Spec, store: Store) -> MemoryEstimate:
     """Estimate the memory of a model on block plans, whose configs are on this machine. No weights are read."""
-    target = choose_target(spec)
-    index = None if spec.model in FAMILIES else local_pipeline_index(spec)
-    if not is_other_transformer(index):
-        try:
-            checkpoint = ModelOpener(store.memo).open(spec, with_weights=False, download=False, report=DISCARD)
-            return memory_estimate.estimate_memory(spec, checkpoint, target)
-        except UnsupportedModelError:  # A variant of a known family, such as FLUX Fill, runs in its own pipeline.
-            if index is None:
-                raise
-    assert index is not None
-    requested = split_precision(spec.precision)
-    precision = requested.float_type or "bf16"
-    components = weightless_pipeline(index, torch_type(precision)).components
+    index = stock_pipeline_index(spec, DISCARD)
+    if index is None:
+        checkpoint = ModelOpener(store.memo).open(spec, with_weights=False, download=False, report=DISCARD)
+        return memory_estimate.estimate_memory(spec, checkpoint)
+    components = weightless_pipeline(index, torch_type(stock_float_type(spec))).components
     size = max((ends.opt or ends.max or ends.min or _USUAL_SIZE for ends in spec.size_ranges), key=math.prod)
-    suggested = memory_estimate.suggested_quantization(target)
-    return estimate_pipeline_memory(components, size, 1, requested.quantization, suggested)
+    return estimate_pipeline_memory(components, spec, size)
 
 
-def estimate_pipeline_memory(
-    components: Mapping[str, Any],
-    size: Size,
-    images: int = 1,
-    quantization: str | None = None,
-    suggested_quantization: str | None = None,
-) -> MemoryEstimate:
-    """Estimate the memory for drawing ``images`` at once, from the pipeline's ``components``.
+def estimate_pipeline_memory(components: Mapping[str, Any], spec: Spec, size: Size, images: int = 1) -> MemoryEstimate:
+    """Estimate the memory for drawing ``images`` at once, and what it would be in 8 bits."""
+    quantization = split_precision(spec.precision).quantization
+    estimate = _estimate(components, size, images, quantization)
+    suggested = memory_estimate.suggested_quantization(choose_target(spec))
+    if quantization or not suggested:
+        return estimate
+    return replace(estimate, in_8_bits=_estimate(components, size, images, suggested))
 
-    With ``suggested_quantization``, the estimate also says what the model would need in those 8 bits.
-    """
+
+def _estimate(components: Mapping[str, Any], size: Size, images: int, quantization: str | None) -> MemoryEstimate:
     modules = {name: module for name, module in components.items() if isinstance(module, torch.nn.Module)}
     parts = {}
     resident_bytes = 0
@@ -98,16 +87,13 @@ def estimate_pipeline_memory(
             largest_weight_bytes=max(map(_tensor_bytes, module.parameters()), default=0),
             is_text_encoder=_is_encoder_name(name),
         )
-    estimate = MemoryEstimate(
+    return MemoryEstimate(
         width=size.width,
         height=size.height,
         parts=parts,
         offloaded_bytes=resident_bytes + peak_bytes,
         quantization=quantization,
     )
-    if quantization or not suggested_quantization:
-        return estimate
-    return replace(estimate, in_8_bits=estimate_pipeline_memory(modules, size, images, suggested_quantization))
 
 
 def _is_encoder_name(component: str) -> bool:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 from engine_builder.blocks.forms import Form, forms_of
-from engine_builder.blocks.loading import BlockPlan, Failure, PlanLoader
+from engine_builder.blocks.loading import BlockPlan, Failure, OnMiss, PlanLoader
 from engine_builder.blocks.prediction import BlockWork
 from engine_builder.blocks.verdicts import Times, VerdictFile
 from engine_builder.cache.store import Store
 from engine_builder.capture.capture import BlockCall, Capture
 from engine_builder.capture.lengths import evaluate
-from engine_builder.core.errors import CaptureError
+from engine_builder.core.errors import CacheMissError, CaptureError, Error, Remedy, in_one_line
 from engine_builder.core.events import Reporter
 from engine_builder.options.precision import split_precision
 from engine_builder.resolve.resolution import check_target_supports
@@ -68,20 +68,27 @@ class Choice(NamedTuple):
     """The forms that came earlier, each with what was wrong with it."""
     retry_at: float = math.inf
     """When the reason may have passed, by ``time.monotonic``."""
+    error: Error | None = None
+    """The error that kept a plan from being loaded."""
+
+    @property
+    def remedy(self) -> Remedy:
+        return self.error.remedy if self.error else Remedy()
 
 
 class Plans:
     """The plans of one accelerated model. Making this checks that the machine can run them."""
 
     def __init__(
-        self, spec: Spec, store: Store, runtime: str, build: bool, report: Reporter, insist: bool = False
+        self, spec: Spec, store: Store, runtime: str, on_miss: OnMiss, report: Reporter, insist: bool = False
     ) -> None:
         """With ``insist``, a plan that is right runs even if torch is faster. The ``onnx`` runtime always insists."""
         self._insists = insist or runtime == "onnx"
         self._spec = spec
         self._store = store
         self.runtime = runtime
-        self.loader = PlanLoader(spec, store, runtime, build, report)
+        self.loader = PlanLoader(spec, store, runtime, on_miss, report)
+        self._on_miss = on_miss
         self._timings: dict[Hashable, Timing] = {}
         if runtime == "tensorrt":
             self.loader.device_at(spec.device)
@@ -106,6 +113,9 @@ class Plans:
             if not choice.reason:
                 return choice._replace(passed_over=_describe(lost))
             lost[form] = choice
+        for choice in lost.values():
+            if self._on_miss == "raise" and isinstance(choice.error, CacheMissError):
+                raise CacheMissError(f"{name} has no plan: {choice.error.problem}", choice.remedy)
         # A fault matters more to the user than a loss on time, and a measured loss more than a predicted one.
         form = min(reversed(lost), key=lambda form: (lost[form].is_only_slower, timings[form].measured is None))
         retry_at = min(choice.retry_at for choice in lost.values())
@@ -116,7 +126,9 @@ class Plans:
             return Choice(self.loader.loaded(form, axes, index), timing, timing.loss, is_only_slower=True)
         plan = self.loader.load(name, form, axes, index)
         if isinstance(plan, Failure):
-            return Choice(reason=plan.reason, retry_at=plan.retry_at)
+            return Choice(
+                reason=f"it has no plan: {in_one_line(plan.error.problem)}", retry_at=plan.retry_at, error=plan.error
+            )
         return Choice(plan, timing, plan.fault)
 
     def _timings_of(

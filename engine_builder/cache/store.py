@@ -167,7 +167,7 @@ class Store:
             folder = os.environ.get("TRT_BUILD_CACHE") or platformdirs.user_cache_dir("trt-build", appauthor=False)
         self.folder = absolute(folder)
         if os.path.isfile(self.folder):
-            raise InputError(f"The cache folder {self.folder} is a file. Name a folder with --cache-dir.")
+            raise InputError(f"The cache folder {self.folder} is a file.", "Name a folder with --cache-dir.")
         self.root = self.folder / f"v{CACHE_FORMAT}"
         self.entries = self.root / "entries"
         self.blobs = self.root / "blobs"
@@ -176,6 +176,7 @@ class Store:
         self.last_used_stamps = self.root / "used"
         self.pins = self.root / "pins"
         self.users = self.root / "users"
+        self.built_here = self.root / "built"
         self.memos = self.root / "memo"
         self.hints = self.root / "hints"
         self.logs = self.root / "logs"
@@ -269,7 +270,14 @@ class Store:
         blobs = {role: Blob(sha256_of(path), path.stat().st_size, path.suffix) for role, path in files.items()}
         manifest = Manifest(key, blobs, details, created=int(time.time()))
         self.install(manifest, files, scratch)
+        try_write_atomically(self.built_here / key.id, digest_of(manifest).encode())
         return manifest
+
+    def was_built_here(self, manifest: Manifest) -> bool:
+        """Say whether this very entry was built into this cache, and not pulled."""
+        with contextlib.suppress(OSError):
+            return (self.built_here / manifest.key.id).read_bytes() == digest_of(manifest).encode()
+        return False
 
     def install(self, manifest: Manifest, files: Mapping[str, Path], scratch: Path) -> None:
         """Move files into the cache, and then write their manifest. The caller must have checked their digests.

@@ -20,6 +20,7 @@ BLOB_NAME_PATTERN = rf"{DIGEST_PATTERN}\.[a-z]{{1,8}}"
 """The regular expression for a blob's file name."""
 _TRASH_PATTERN = rf"{BLOB_NAME_PATTERN}\.[0-9a-f]{{16}}\.trash"
 _DRAFT_PATTERN = rf"\.?{DIGEST_PATTERN}\.[0-9a-f]{{16}}\.(tmp|partial)"
+PUSH_NOTICE_SECONDS = 86400
 _DEFAULT_HINT_LIFETIME_SECONDS = 90 * 86400
 
 
@@ -40,12 +41,23 @@ def mentioned_digests(data: bytes) -> set[str]:
     return set(re.findall(DIGEST_PATTERN, data.decode("latin-1")))
 
 
+def _digests_being_pushed(store: Store) -> set[str]:
+    """A cache's folder may also be a remote, to which a pusher posts a notice before it sends any blob."""
+    digests: set[str] = set()
+    folder = store.root / "pushing"
+    for path in (folder / name for name in list_folder(folder)):
+        with contextlib.suppress(OSError):
+            if path.is_file() and time.time() - path.stat().st_mtime < PUSH_NOTICE_SECONDS:
+                digests |= mentioned_digests(path.read_bytes())
+    return digests
+
+
 def _wanted_digests(store: Store, ignored_keys: frozenset[str] = frozenset()) -> set[str] | None:
     """Return every digest that is claimed or that a manifest mentions, or None if some manifest cannot be read.
 
     Claims are read first. A build drops its claims only after writing its manifest, so nothing falls between the two.
     """
-    wanted = live_claims(store)
+    wanted = live_claims(store) | _digests_being_pushed(store)
     for path in store.manifest_paths():
         try:
             with path.open("rb") as file:
@@ -108,7 +120,8 @@ def find_debris(store: Store, older_than: float | None) -> list[Path]:
     max_age = _DEFAULT_HINT_LIFETIME_SECONDS if older_than is None else older_than
     paths = [folder for folder in scratch_folders(store.scratch) if not is_live(folder)]
     paths += files_matching(store.logs, rf"{DIGEST_PATTERN}\.log")
-    paths += [path for path in files_matching(store.last_used_stamps, DIGEST_PATTERN) if path.name not in keys]
+    for folder in (store.last_used_stamps, store.built_here):
+        paths += [path for path in files_matching(folder, DIGEST_PATTERN) if path.name not in keys]
     paths += [
         path for path in files_matching(store.users, rf"{DIGEST_PATTERN}\.{DIGEST_PATTERN}") if path.stem not in keys
     ]

@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import gc
 import importlib
 import importlib.util
 import logging
@@ -147,7 +148,8 @@ class Observer:
     def observing(self, paths: Mapping[int, str], integers: list[Any]) -> Iterator[None]:
         """``paths`` has the stand-in's modules. ``integers`` are the symbols that stand for arguments of that type."""
         self._paths, self._integers = paths, integers
-        earlier = sys.gettrace()
+        earlier, was_collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # A collection runs finalizers and callbacks on this thread, as if they were the block's.
         sys.settrace(self._on_call)
         try:
             yield
@@ -155,6 +157,8 @@ class Observer:
             raise stop.error from None
         finally:
             sys.settrace(earlier)
+            if was_collecting:
+                gc.enable()
             writes_items = not _WRITING.isdisjoint(self._stores | self.reads.names | self._reading.builtin_names)
             changed = self._before.restore(self._stores, writes_items)
         if changed:

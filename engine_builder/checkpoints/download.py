@@ -27,6 +27,7 @@ from engine_builder.networks.network import Network
 
 _HUB_TIMEOUT_SECONDS = 5
 """How long the Hub gets to answer the first request."""
+_WITHOUT_DOWNLOAD = "Building an alias with --swappable needs no download."
 _CONFIG_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
@@ -42,10 +43,8 @@ class RequiredFiles(msgspec.Struct, frozen=True, kw_only=True):
 
 def download(report: Reporter, repository: str, revision: str, required: RequiredFiles, cache: Path) -> Path:
     """Download the required files into the Hub's cache, and return the folder of their snapshot."""
-    # Swappable plans are built without weights, but no option spares a tokenizer.
-    advice = "" if required.tokenizers else " Building an alias with --swappable needs no download."
-    commit, file_names = _list_files(repository, revision, advice)
-    snapshot = _Snapshot(repository, commit, file_names, cache, report, advice)
+    commit, file_names = _list_files(repository, revision)
+    snapshot = _Snapshot(repository, commit, file_names, cache, report)
     folder = snapshot.folder
     component_folders = snapshot.download_configs()
     family = read_architecture(folder, repository).family  # An unsupported model is refused before its weights come.
@@ -71,8 +70,8 @@ def download_pipeline_configs(report: Reporter, repository: str, revision: str, 
 
     A pipeline with no transformer is about to be refused, so only its index is downloaded.
     """
-    commit, file_names = _list_files(repository, revision, advice="")
-    snapshot = _Snapshot(repository, commit, file_names, cache, report, advice="")
+    commit, file_names = _list_files(repository, revision)
+    snapshot = _Snapshot(repository, commit, file_names, cache, report)
     index = snapshot.download_index()
     if index.transformers:
         snapshot.download_small_files(index)
@@ -83,8 +82,8 @@ def download_pipeline_configs(report: Reporter, repository: str, revision: str, 
 
 def download_pipeline_weights(report: Reporter, repository: str, commit: str, cache: Path) -> None:
     """Download the missing weights of a pipeline of any family, whose configs are here at this commit."""
-    _, file_names = _list_files(repository, commit, advice="")
-    _Snapshot(repository, commit, file_names, cache, report, advice="").download_missing_weights()
+    _, file_names = _list_files(repository, commit)
+    _Snapshot(repository, commit, file_names, cache, report).download_missing_weights()
 
 
 class _Snapshot(msgspec.Struct, frozen=True):
@@ -95,8 +94,6 @@ class _Snapshot(msgspec.Struct, frozen=True):
     file_names: set[str]
     cache: Path
     report: Reporter
-    advice: str
-    """A way to do without the download, if there is one, for the end of an error message."""
 
     @property
     def folder(self) -> Path:
@@ -174,14 +171,15 @@ class _Snapshot(msgspec.Struct, frozen=True):
         except errors.GatedRepoError as error:
             raise InputError(
                 f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, and then set "
-                f"HF_TOKEN or run: hf auth login.{self.advice}"
+                "HF_TOKEN or run: hf auth login.",
+                _WITHOUT_DOWNLOAD,
             ) from error
         if part:
             self.report("progress", part, "download", name, 1.0)
             self.report("finished", part, "download", name)
 
 
-def _list_files(repository: str, revision: str, advice: str) -> tuple[str, set[str]]:
+def _list_files(repository: str, revision: str) -> tuple[str, set[str]]:
     """Ask the Hub which commit a revision is at, and for the names of that commit's files."""
     from huggingface_hub import HfApi, errors
 
@@ -197,8 +195,8 @@ def _list_files(repository: str, revision: str, advice: str) -> tuple[str, set[s
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise Error(
-            f"Cannot get {repository} from the Hub ({cause}), and no folder here has that name. "
-            f"Name a local copy, or set HF_ENDPOINT to a mirror.{advice}"
+            f"Cannot get {repository} from the Hub ({cause}), and no folder here has that name.",
+            f"Name a local copy, or set HF_ENDPOINT to a mirror. {_WITHOUT_DOWNLOAD}",
         ) from error
     return str(info.sha), {file.rfilename for file in info.siblings or ()}
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import click
 from click.core import ParameterSource
@@ -17,28 +17,18 @@ from engine_builder.bench.records import (
     write_records,
 )
 from engine_builder.cli.options import running_options
-from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
-from engine_builder.core.errors import InputError, TooLargeError
+from engine_builder.cli.output import print_json, print_table, progress
+from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.engine_cache import EngineCache
-from engine_builder.engines import Engines
-from engine_builder.generation.choice import select_model
-from engine_builder.generation.parameters import Parameters
-from engine_builder.generation.selection import Selection
+from engine_builder.generation.family import FamilyModel
+from engine_builder.generation.model import Context, OpenedModel
+from engine_builder.generation.open import example_request, open_model
 from engine_builder.options.sizes import parse_size
 from engine_builder.options.values import check_choice
 from engine_builder.spec import MAX_BATCH
-from engine_builder.target.machine import choose_target
-
-if TYPE_CHECKING:
-    from engine_builder.generation.any_model.selection import PipelineSelection
 
 _VARIANTS = (*ENGINE_VARIANTS, *TORCH_VARIANTS)
-_SPEC_CHANGES: dict[str, dict[str, Any]] = {
-    "baked": {"swappable": False, "split_weights": None},
-    "swappable": {"swappable": True},
-}
-"""The changes to the user's spec that give each variant of the engines."""
 _GPU_COUNTS = {"warmup": 20, "iterations": 100, "runs": 10}
 _CPU_COUNTS = {"warmup": 1, "iterations": 3, "runs": 1}
 _POSITIVE_COUNT = click.IntRange(1, 10_000)
@@ -132,11 +122,10 @@ def bench(
         raise InputError(f"--out {out} must be a .json file in a folder that you can write to.")
     if against and out.exists() and out.samefile(against):
         raise InputError(f"This run would overwrite {against}. Name another file with --out.")
-    silence_libraries()
     with progress() as listener:
-        request = (options, runtime, EngineCache(cache_dir), not no_build, Reporter(listener), weights_from)
-        selection = select_model(lambda: Selection(*request), *request)
-        records = _run_sweep(selection, runtime, _Sweep(**sweep_options), old_records, Reporter(listener))
+        context = Context(EngineCache(cache_dir), runtime, Reporter(listener), build=not no_build, stays_loaded=True)
+        records = _run_sweep(open_model(options, context, weights_from), _Sweep(**sweep_options), old_records)
+
     from engine_builder.bench.chart import draw_chart
 
     chart_path = out.with_suffix(".png")
@@ -153,73 +142,34 @@ def bench(
     return 1 if regressed else 0
 
 
-def _run_sweep(
-    selection: "Selection | PipelineSelection",
-    runtime: str,
-    sweep: _Sweep,
-    old_records: list[Record] | None,
-    report: Reporter,
-) -> list[Record]:
-    """Check the options, get the engines of each variant, and time every size at every batch."""
-    sizes = [parse_size(size, "--sizes") for size in _split_commas(sweep.sizes or str(selection.default_size))]
+def _run_sweep(model: OpenedModel, sweep: _Sweep, old_records: list[Record] | None) -> list[Record]:
+    """Check the options, and time every size at every batch."""
+    sizes = [parse_size(size, "--sizes") for size in _split_commas(sweep.sizes or str(model.default_size))]
     parse_batch = click.IntRange(1, MAX_BATCH)
     batches = [parse_batch(batch) for batch in _split_commas(sweep.batches)]
-    variant_names = _VARIANTS if isinstance(selection, Selection) else (BLOCKS_VARIANT, *TORCH_VARIANTS)
+    variant_names = _VARIANTS if isinstance(model, FamilyModel) else (BLOCKS_VARIANT, *TORCH_VARIANTS)
     compares_all = click.get_current_context().get_parameter_source("compare") is ParameterSource.DEFAULT
     compared = list(variant_names) if compares_all else _split_commas(sweep.compare)
     for variant in compared:
         check_choice(variant, "--compare", (*variant_names, "none"))
-    from engine_builder.bench.measure import BenchSettings
-    from engine_builder.bench.suite import hardware_name, record_labels, run_suite
 
-    gpu = selection.spec.device if runtime == "tensorrt" else None
+    from engine_builder.bench.measure import Repeats
+    from engine_builder.bench.suite import hardware_name, run_suite
+
+    gpu = model.spec.device if model.context.runtime == "tensorrt" else None
     if old_records and old_records[0].hardware != hardware_name(gpu):
         raise InputError(f"--against was measured on {old_records[0].hardware}, and this is {hardware_name(gpu)}.")
     if gpu is None:
-        report("note", message="The onnx runtime runs on the CPU. These figures say nothing of TensorRT's speed.")
+        note = "The onnx runtime runs on the CPU. These figures say nothing of TensorRT's speed."
+        model.context.report("note", message=note)
     cases = [
-        selection.placeholder_parameters(size, batch, sweep.steps)
+        example_request(model, size, batch, sweep.steps)
         for size in dict.fromkeys(sizes)
         for batch in dict.fromkeys(batches)
     ]
-    counts = dict(_CPU_COUNTS if gpu is None else _GPU_COUNTS)
-    for name in counts:
-        if getattr(sweep, name) is not None:
-            counts[name] = getattr(sweep, name)
-    baselines = [variant for variant in TORCH_VARIANTS if variant in compared]
-    if not isinstance(selection, Selection):
-        from engine_builder.bench.pipeline_suite import run_pipeline_suite
-
-        labels = record_labels(selection.spec, [choose_target(selection.spec)], runtime, gpu)
-        settings = BenchSettings(cases=cases, gpu=gpu, labels=labels, **counts)
-        return list(run_pipeline_suite(selection, baselines, settings, report))
-    variants = _engine_variants(selection, cases, compared, max(selection.spec.batch, *batches), report)
-    first_engines = next(iter(variants.values()))
-    labels = record_labels(first_engines.spec, [engine.target for engine in first_engines.values()], runtime, gpu)
-    settings = BenchSettings(cases=cases, gpu=gpu, labels=labels, **counts)
-    return list(run_suite(variants, baselines, settings, report))
-
-
-def _engine_variants(
-    selection: Selection, cases: list[Parameters], compared: list[str], batch: int, report: Reporter
-) -> dict[str, Engines]:
-    """Get the engines that the spec asks for, and those of the other variant if ``--compare`` names it.
-
-    A bundle has only its own variant. Plans that are too large to bake are left out if swappable ones are timed.
-    """
-    spec_variant = "swappable" if selection.spec.swappable else "baked"
-    compared_variants = [] if selection.bundle else compared
-    variants = {}
-    for variant, changes in _SPEC_CHANGES.items():
-        if variant != spec_variant and variant not in compared_variants:
-            continue
-        try:
-            variants[variant] = selection.engines_for(cases, **changes, batch=batch)
-        except TooLargeError as error:
-            if variant == spec_variant and "swappable" not in compared_variants:
-                raise
-            report.warn(f"Baked plans are left out. {error}")
-    return variants
+    counts = _CPU_COUNTS if gpu is None else _GPU_COUNTS
+    counts = counts | {name: getattr(sweep, name) for name in counts if getattr(sweep, name) is not None}
+    return list(run_suite(model, cases, compared, Repeats(**counts)))
 
 
 def _split_commas(text: str) -> list[str]:

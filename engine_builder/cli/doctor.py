@@ -114,8 +114,7 @@ def _import_failure(builder: machine.Builder) -> str | None:
     try:
         run_child("Importing it", None, SILENT, _try_import, target)
     except Error as error:
-        reason, _, _ = str(error).partition(" Install it:")  # The finding gives its own fix.
-        return reason
+        return error.problem
     return None
 
 
@@ -129,7 +128,7 @@ def _check_torch(gpu: machine.Gpu) -> Finding:
         return Finding("torch", "ok", run_child("Importing torch", None, SILENT, _try_torch))
     except Error as error:
         index = _TORCH_INDEXES[13 if gpu.cuda >= 13 else 12]
-        detail, _, _ = str(error).partition(" Install a")  # The finding gives its own fix.
+        detail = error.problem
         if platform.system() == "Windows":
             detail += " On Windows, the torch from PyPI has no CUDA."
         return Finding("torch", "problem", detail, f"pip uninstall torch, then pip install torch --index-url {index}")

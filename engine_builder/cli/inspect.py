@@ -9,9 +9,9 @@ import click
 from engine_builder.bench.inspection import Inspection
 from engine_builder.bench.step_prediction import Inspected, StepPrediction, inspect_blocks, inspect_whole
 from engine_builder.cache.store import Store
-from engine_builder.cli.blocks import blocks_option, rehearsal_of, with_whole_or_block_plans
+from engine_builder.cli.blocks import blocks_option, gets_block_plans, rehearsal_of
 from engine_builder.cli.options import common_options, spec_options
-from engine_builder.cli.output import print_json, print_table, progress, silence_libraries
+from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.events import Reporter
 from engine_builder.core.units import format_bytes
 from engine_builder.options.precision import PRECISIONS
@@ -122,16 +122,10 @@ def _inspect(
     spec: Spec, blocks: bool, store: Store, size: Size | None, card: Card | None, report: Reporter
 ) -> Inspected:
     chosen_card = card or card_for(choose_target(spec), spec.device)
-
-    def whole() -> Inspected:
-        silence_libraries()
+    if not gets_block_plans(spec, blocks, report):
         return inspect_whole(spec, store, size, chosen_card, report)
-
-    def by_block() -> Inspected:
-        rehearsal = rehearsal_of(dataclasses.replace(spec, opt_size=size) if size else spec, store, report)
-        return inspect_blocks(rehearsal.first_step, spec, rehearsal.target, store, chosen_card, report, "SDPA")
-
-    return with_whole_or_block_plans(spec, blocks, whole, by_block)
+    rehearsal = rehearsal_of(dataclasses.replace(spec, opt_size=size) if size else spec, store, report)
+    return inspect_blocks(rehearsal.first_step, spec, rehearsal.target, store, chosen_card, report, "SDPA")
 
 
 def _print_step(step: StepPrediction, label: str) -> None:

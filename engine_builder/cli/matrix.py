@@ -15,7 +15,7 @@ import msgspec
 
 from engine_builder.cache.store import Store
 from engine_builder.cli.memory_table import MemoryTable
-from engine_builder.cli.output import print_json, print_table, printable, progress, silence_libraries
+from engine_builder.cli.output import print_json, print_table, printable, progress
 from engine_builder.core.errors import CacheMissError, Error, InputError, explaining_missing_packages
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute
@@ -112,7 +112,6 @@ def _survey_and_ensure(
         report = Reporter(listener)
         cluster = None
         if ray_address:
-            silence_libraries()
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints when it loses a node.
             with explaining_missing_packages("ray"):
                 from engine_builder.matrix.ray_cluster import connect, for_workers

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from engine_builder.cache.store import Store
-from engine_builder.cli.output import print_table, printable, silence_libraries
+from engine_builder.cli.output import print_table, printable
 from engine_builder.core.errors import explaining_missing_packages
 from engine_builder.core.units import format_bytes
 from engine_builder.resolve.memory_estimate import estimate_memory
@@ -30,7 +30,6 @@ class MemoryTable:
 
     def add_pipeline(self, spec: Spec, store: Store) -> None:
         """Add a model that gets block plans. Only such a model makes a scan import torch and diffusers."""
-        silence_libraries()
         try:
             with explaining_missing_packages():
                 from engine_builder.blocks.memory import estimate_from_configs

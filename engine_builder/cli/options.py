@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,8 @@ import click
 from engine_builder.cli.output import progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Event, Reporter
-from engine_builder.families.registry import MAX_TOKENS, MIN_TOKENS, PARTS
-from engine_builder.options.precision import PRECISIONS
-from engine_builder.options.sizes import MAX_SIDE
-from engine_builder.spec import BACKENDS, MAX_BATCH, MAX_RANGES, RTX_GPUS, RUNTIMES, Spec
+from engine_builder.options.fields import Option
+from engine_builder.spec import OPTIONS, RUNTIMES, Spec
 
 Command = Callable[..., Any]
 
@@ -64,12 +62,19 @@ def running_options(command: Command) -> Command:
     return runtime_option(weights_option(spec_options(building_options(command))))
 
 
-def _flag(name: str, help_text: str) -> Callable[[Command], Command]:
-    """Declare a flag whose value is None when it is left out, so that it does not override a recipe."""
-    return click.option(name, is_flag=True, default=None, help=help_text)
+def click_options(declared: Iterable[Option]) -> Callable[[Command], Command]:
+    """Return a decorator that gives a command these options. One that is left out has the value None or ()."""
 
+    def add(command: Command) -> Command:
+        for each in reversed(list(declared)):
+            flag = f"--{each.flag}/--no-{each.flag}" if each.name == "split_weights" else f"--{each.flag}"
+            kind = {"is_flag": True} if each.type is bool else {"type": each.type, "multiple": bool(each.repeats)}
+            decorator = click.option(flag, each.name, default=None, metavar=each.metavar, help=each.help, **kind)
+            command = decorator(command)
+        return command
 
-_UNET_ONLY = "It is for SD 1, SD 2 and SDXL, and not for FLUX or SD 3.5."
+    return add
+
 
 _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
     click.argument("model", required=False),
@@ -87,172 +92,14 @@ _SPEC_OPTIONS: list[Callable[[Command], Command]] = [
         help="Find files by their short names in this ComfyUI or A1111 folder, together with the text encoders, VAE "
         "and tokenizers that a model lacks. The default is TRT_BUILD_MODELS.",
     ),
+    click_options([each for each in OPTIONS.values() if each.name != "model"]),
     click.option(
-        "--min",
-        "min_size",
-        metavar="SIZE",
-        help="Set the smallest image, as 512 or 768x512 (width x height). Sides are multiples of 8, or of 16 for FLUX "
-        "and SD 3.5. The default depends on the model's family.",
-    ),
-    click.option(
-        "--max",
-        "max_size",
-        metavar="SIZE",
-        help=f"Set the largest image. No side may be over {MAX_SIDE}. The default depends on the model's family.",
-    ),
-    click.option(
-        "--opt",
-        "opt_size",
-        metavar="SIZE",
-        help="Set the size that the plans are tuned for. The default is the family's native size, or the nearest "
-        "size between --min and --max.",
-    ),
-    click.option(
-        "--range",
-        "ranges",
-        multiple=True,
-        metavar="MIN:OPT:MAX",
-        help="Give a range of sizes, in place of --min, --opt and --max. "
-        f"Repeat it for one plan with up to {MAX_RANGES} ranges, each tuned for its own size.",
-    ),
-    click.option(
-        "--batch",
-        type=int,
-        help=f"Set the largest number of images in one call, up to {MAX_BATCH}. The default is 1.",
-    ),
-    click.option(
-        "--tokens",
-        type=int,
-        help=f"Set the longest prompt, from {MIN_TOKENS} to {MAX_TOKENS} tokens. SD 1, SD 2 and SDXL take multiples "
-        f"of {MIN_TOKENS}, and the default is {MIN_TOKENS}, or for generate what the prompts need. Plans for FLUX and "
-        "SD 3.5 always take the model's own length, so they do not need this option.",
-    ),
-    _flag("--static", "Build for one shape only: the size of --opt, and exactly --batch images."),
-    _flag("--exact", "Require plans for exactly these ranges, even if a cached plan for wider ones covers them."),
-    click.option(
-        "--precision",
-        metavar="|".join(PRECISIONS),
-        help="Set the precision. The default is fp16 for SD 1, SD 2 and SDXL, and bf16 for transformers. The CLIP "
-        "encoders of FLUX and SD 3.5 use fp16. A part that would overflow fp16 is scaled down or gets a wider type. "
-        "With fp8 or int8, only the linear layers in the denoiser's blocks run in 8 bits. fp8 needs sm89 or later. "
-        "With TensorRT-RTX, int8 needs sm80 or later, and NVIDIA does not promise that it runs.",
-    ),
-    _flag(
-        "--swappable",
-        "Use plans that take their weights when they are loaded, so that one set serves every fine-tune and LoRA of "
-        "an architecture.",
-    ),
-    _flag(
         "--baked",
-        "Use plans that contain their weights. This is the default, unless TRT_BUILD_SWAPPABLE=1 or you name several "
-        "models or a folder of them. Without it, generate takes cached swappable plans if it finds no baked ones.",
+        is_flag=True,
+        help="Use plans that contain their weights. This is the default, unless TRT_BUILD_SWAPPABLE=1 or you name "
+        "several models or a folder of them. Without it, generate takes cached swappable plans if none are baked.",
     ),
-    _flag(
-        "--split-weights/--no-split-weights",
-        "With --swappable, pass the weights of each gated layer as two inputs, so that it fuses and moves fewer bytes. "
-        "A new plan does so by default, and a cached one serves either way.",
-    ),
-    click.option(
-        "--parts",
-        metavar="A,B",
-        help=f"Use engines for these parts only, and leave the others to torch. The parts are {', '.join(PARTS)}. "
-        "The denoiser is transformer in FLUX and SD 3.5, and unet in the other families.",
-    ),
-    click.option("--revision", metavar="NAME", help="Use this branch, tag or commit of a Hub model."),
-    _flag("--refresh", "First bring this machine's copy of a Hub model up to date."),
-    click.option("--vae", metavar="PATH", help="Use the VAE in this file or folder, in place of the model's own."),
-    click.option(
-        "--text-encoder",
-        "encoders",
-        multiple=True,
-        metavar="PATH",
-        help="Use the text encoder in this file or folder, such as clip_l, clip_g or t5xxl. "
-        "Repeat it for each encoder.",
-    ),
-    click.option(
-        "--lora",
-        "loras",
-        multiple=True,
-        metavar="FILE[:STRENGTH[:TEXT_STRENGTH]]",
-        help="Apply this LoRA. STRENGTH is 1 by default, and also applies to the text encoders unless you give "
-        "TEXT_STRENGTH. Repeat it for several LoRAs.",
-    ),
-    click.option(
-        "--embedding",
-        "embeddings",
-        multiple=True,
-        metavar="FILE",
-        help=f"Add this textual inversion. {_UNET_ONLY} Repeat it for several.",
-    ),
-    click.option(
-        "--ip-adapter",
-        metavar="FILE",
-        help=f"Add this IP-Adapter, which lets an image be part of the prompt. {_UNET_ONLY}",
-    ),
-    click.option(
-        "--image-encoder",
-        metavar="DIR",
-        help="Use this image encoder for the IP-Adapter. The default is the image_encoder folder beside its file.",
-    ),
-    click.option(
-        "--controlnet",
-        "controlnets",
-        multiple=True,
-        metavar="PATH",
-        help=f"Add the ControlNet in this file or folder. {_UNET_ONLY} Repeat it for several.",
-    ),
-    click.option(
-        "--plugin",
-        "plugins",
-        multiple=True,
-        metavar="FILE",
-        help="Rewrite the graphs with this Python file before they are compiled. Repeat it for several.",
-    ),
-    click.option(
-        "--prediction-type",
-        metavar="epsilon|v_prediction",
-        help=f"Say what the UNet predicts, if the model's files do not say or are wrong. {_UNET_ONLY}",
-    ),
-    click.option(
-        "--tokenizer",
-        metavar="DIR",
-        help="Read the tokenizers from this folder. The default is the model's own, or its family's from the Hub if "
-        "it has none.",
-    ),
-    click.option(
-        "--backend",
-        metavar="|".join(BACKENDS),
-        help="Choose the builder. With tensorrt, plans are tuned on this machine's GPU. With rtx, they are portable "
-        "and are built with no GPU. The default, auto, is tensorrt if there is a GPU and a supported version is "
-        "installed. Otherwise it uses TensorRT-RTX, and builds for this machine's GPU alone if there is one, unless "
-        "the plans are for a bundle or a remote.",
-    ),
-    click.option(
-        "--gpu",
-        metavar="sm86,sm89",
-        help=f"Build rtx plans for these GPUs, out of {', '.join(RTX_GPUS)}. By default, a portable plan is for "
-        "sm80 and later, or sm89 and later for fp8. If this machine's GPU is older than that, it is for that type.",
-    ),
-    click.option("--device", type=int, help="Use the GPU that has this index in CUDA's order. The default is 0."),
-    _flag("--any-driver", "Accept a tensorrt plan that was built under another version of the driver."),
-    click.option(
-        "--optimization-level",
-        type=int,
-        help="Set the optimization level of the tensorrt backend, from 0 to 5. The default is 3.",
-    ),
-    click.option(
-        "--remote",
-        metavar="URL",
-        help="Share plans through this remote, which is searched before anything is built. "
-        "It is a folder, or an s3://, gs://, az://, http:// or https:// address.",
-    ),
-    click.option(
-        "--trust",
-        multiple=True,
-        metavar="KEY|FILE",
-        help="Accept pulled plans that this public key has signed. Repeat it for several keys.",
-    ),
-    _flag("--allow-unsigned", "Allow plans to be pulled or pushed when no trusted key has signed them."),
+    click.option("--refresh", is_flag=True, help="First bring this machine's copy of a Hub model up to date."),
 ]
 
 

@@ -17,10 +17,37 @@ from engine_builder.core.events import Event, Listener
 _SECONDS_BETWEEN_LINES = 10
 
 
-def silence_libraries() -> None:
-    """Hide the warnings and logs of torch and diffusers, for a command that runs them in its own process."""
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
+class _LibraryLog(logging.Handler):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__(logging.WARNING)
+        self._listener = listener
+
+    def emit(self, record: logging.LogRecord) -> None:
+        library = record.name.partition(".")[0]
+        logging.getLogger(library).handlers[:] = [self]  # As it is imported, a library adds a handler that prints.
+        self._listener(Event("note", library, message=" ".join(record.getMessage().split())[:500]))
+
+
+@contextlib.contextmanager
+def libraries_reporting_to(listener: Listener) -> Iterator[None]:
+    """Turn what diffusers and its kin log or warn of into events. Deprecations are for their developers."""
+
+    def show_warning(message: Warning | str, *where: Any) -> None:
+        listener(Event("warning", message=" ".join(str(message).split())[:500]))
+
+    loggers = [logging.getLogger(name) for name in ("diffusers", "transformers", "peft", "huggingface_hub")]
+    handlers = [logger.handlers for logger in loggers]
+    with warnings.catch_warnings():
+        for category in (DeprecationWarning, PendingDeprecationWarning, FutureWarning):
+            warnings.simplefilter("ignore", category)
+        warnings.showwarning = show_warning  # type: ignore[assignment]
+        for logger in loggers:
+            logger.handlers, logger.propagate = [_LibraryLog(listener)], False
+        try:
+            yield
+        finally:
+            for logger, own in zip(loggers, handlers, strict=True):
+                logger.handlers = own
 
 
 def print_json(value: object) -> None:
@@ -64,6 +91,7 @@ def progress() -> Iterator[Listener]:
             if event.kind in ("note", "warning"):
                 shown_messages.add(event)
 
+        stack.enter_context(libraries_reporting_to(show_unless_repeated))
         yield show_unless_repeated
 
 

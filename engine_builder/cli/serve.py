@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from engine_builder.cli.options import cache_option, runtime_option, sign_option
-from engine_builder.cli.output import silence_libraries
+from engine_builder.cli.output import libraries_reporting_to
 from engine_builder.core.errors import InputError, explaining_missing_packages
 from engine_builder.core.events import Event, Reporter
 from engine_builder.core.files import absolute
@@ -68,6 +68,12 @@ from engine_builder.server.recipes import Recipe
     metavar="16GB",
     help="Limit the RAM that all builds may take together. The default is the RAM that is free.",
 )
+@click.option(
+    "--max-cache",
+    metavar="SIZE",
+    default=Configuration.max_cache,
+    help="Build nothing once the cache is this large. A cache that gc --set-limit keeps in bounds has no such stop.",
+)
 @click.option("--max-builds", type=click.IntRange(1, 64), default=1, help="Run at most this many builds at once.")
 @click.option(
     "--max-queue",
@@ -96,10 +102,10 @@ def serve(preload: tuple[str, ...], **options: Any) -> None:
             name = recipe.name
         names.append(name)
     configuration = Configuration(log=_log, preload=names, recipes=recipes, **options)
-    silence_libraries()
     with explaining_missing_packages("serve"):
         from engine_builder.server.app import Service
-    Service(configuration).listen()
+    with libraries_reporting_to(lambda event: _log({event.kind: event.message, "from": event.part})):
+        Service(configuration).listen()
 
 
 def _find_recipe(name: str, models_dir: Path | None) -> Path:

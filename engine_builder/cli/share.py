@@ -12,9 +12,9 @@ from engine_builder.cache.store import Store
 from engine_builder.cli.blocks import (
     blocks_option,
     ensure_either_kind,
+    gets_block_plans,
     refuse_blocks_for_several,
     rehearsal_of,
-    with_whole_or_block_plans,
 )
 from engine_builder.cli.build import folders_of_models, print_engines
 from engine_builder.cli.matrix import run_matrix
@@ -72,6 +72,11 @@ def bundle(
     check_bundling(spec, absolute(out), not no_weights)
     spec = portable_spec(spec)
     with progress() as listener:
+        if gets_block_plans(spec, False, Reporter(listener)):
+            raise InputError(
+                f"{spec.model} runs on block plans, and a bundle holds only whole ones.",
+                f"Copy the model, and share its plans with: trt-build push {spec.model} --remote FOLDER",
+            )
         engines = api.ensure(spec, cache_dir, on_event=listener, build=not no_build)
         weights = needs_weights(engines) if weights_if_needed else not no_weights
         folder = write_bundle(engines, out, weights=weights, on_event=listener)
@@ -107,20 +112,16 @@ def push(
     pusher = Pusher(spec, sign_key, force)  # Making one checks the remote and the key, before anything is built.
     local_spec = portable_spec(dataclasses.replace(spec, remote=None))
     with progress() as listener:
-
-        def push_whole_plans() -> dict[str, bool]:
-            api.ensure(local_spec, cache_dir, on_event=listener, build=not no_build)
-            return api.push(spec, cache_dir, sign_key=sign_key, force=force, on_event=listener)
-
-        def push_block_plans() -> dict[str, bool]:
-            store, report = Store(cache_dir), Reporter(listener)
+        store, report = Store(cache_dir), Reporter(listener)
+        if gets_block_plans(spec, blocks, report):
             jobs = rehearsal_of(local_spec, store, report).jobs
             from engine_builder.blocks.jobs import ensure_blocks
 
             ensure_blocks(store, local_spec, jobs, not no_build, report)
-            return pusher.push_plans(store, jobs, report)
-
-        was_pushed = with_whole_or_block_plans(spec, blocks, push_whole_plans, push_block_plans)
+            was_pushed = pusher.push_plans(store, jobs, report)
+        else:
+            api.ensure(local_spec, cache_dir, on_event=listener, build=not no_build)
+            was_pushed = api.push(spec, cache_dir, sign_key=sign_key, force=force, on_event=listener)
     statuses = {part: "pushed" if pushed else "present" for part, pushed in was_pushed.items()}
     if as_json:
         print_json({"engines": {part: {"status": status} for part, status in statuses.items()}})

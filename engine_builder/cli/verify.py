@@ -12,7 +12,7 @@ from engine_builder.cache.inventory import inventory
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import sweep_blobs
 from engine_builder.cli.options import building_options, runtime_option, spec_options
-from engine_builder.cli.output import print_json, print_result, print_table, progress, silence_libraries
+from engine_builder.cli.output import print_json, print_result, print_table, progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.spec import Spec
@@ -101,7 +101,6 @@ def _verify_cache(store: Store, repair: bool, as_json: bool) -> int:
 
 
 def _verify_numerics(spec: Spec, runtime: str, cache_dir: str | None, no_build: bool, as_json: bool) -> int:
-    silence_libraries()
     if runtime == "tensorrt":
         gpu_to_run_on(spec.device)  # Fail before building anything if there is no such GPU.
     with progress() as listener:

@@ -4,12 +4,10 @@ from typing import Any
 
 from engine_builder.comfyui import model as models
 from engine_builder.comfyui.settings import IF_OUTSIDE_CHOICES, IF_UNSUPPORTED_CHOICES, OBSTACLES, NodeSettings
-from engine_builder.comfyui.status import in_node_terms, running_node_types, status_of
-from engine_builder.core.errors import InputError
-from engine_builder.families.registry import FAMILIES
+from engine_builder.comfyui.status import running_node_types, status_of
 from engine_builder.networks.dtypes import FLOAT_TYPES
 from engine_builder.options.precision import PRECISIONS
-from engine_builder.options.sizes import MAX_SIDE
+from engine_builder.options.sizes import MAX_SIDE, make_range
 from engine_builder.spec import MAX_BATCH
 
 _SIZE_TOOLTIPS = {
@@ -37,12 +35,8 @@ def _optional_inputs(precisions: tuple[str, ...], precision_tooltip: str, scope:
 def _checked_settings(inputs: dict[str, Any]) -> NodeSettings:
     """Return the node's settings. Sizes that contradict each other fail here, and not later at the sampler."""
     node_settings = NodeSettings(**inputs)
-    any_alias = next(iter(FAMILIES))
     with node_settings.showing_ending():
-        try:
-            node_settings.spec(any_alias)
-        except InputError as error:
-            raise InputError(f"{in_node_terms(error)}.") from None
+        make_range([getattr(node_settings, name) or None for name in _SIZE_TOOLTIPS], list(_SIZE_TOOLTIPS))
     return node_settings
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import comfy.utils
 from comfy import model_management
 
-from engine_builder.comfyui.status import Status, in_node_terms, log
+from engine_builder.comfyui.status import Status, log
 from engine_builder.core.errors import CancelledError
 from engine_builder.core.events import Event
 
@@ -21,9 +21,10 @@ _STAGES = {
 """Each stage's description, and the percentages at which it starts and ends."""
 _REASONS = {
     "TensorRT": "TensorRT has been updated",
+    "plan revision": "the node has been updated",
     "driver": "the GPU's driver has changed",
     **dict.fromkeys(("gpu", "GPUs"), "the stored one is for another GPU"),
-    "residuals False": "ControlNets need one of their own",
+    "residuals": "ControlNets need one of their own",
     **dict.fromkeys(("precision", "quantization"), "none has been built in this precision yet"),
 }
 """A user's words for a difference between the plan that is needed and a stored one."""
@@ -53,9 +54,9 @@ class BuildProgress:
 
     def __call__(self, event: Event) -> None:
         if event.kind == "warning":
-            log.warning("trt-build: %s.", in_node_terms(event.message))
-        elif event.kind == "note" and event.message.startswith("building: "):
-            self._start_build(event.part, self._reason or _plain_reason(event.message.removeprefix("building: ")))
+            log.warning("trt-build: %s", event.message)
+        elif event.kind == "note" and event.stage == "build":
+            self._start_build(event.part, self._reason or _plain_reason(event.differences))
         elif event.stage in _STAGES:
             description, start, end = _STAGES[event.stage]
             fraction = 1 if event.kind == "finished" else event.fraction or 0
@@ -72,10 +73,6 @@ class BuildProgress:
         return bool(model_management.processing_interrupted())
 
 
-def _plain_reason(cache_reason: str) -> str:
-    """The cache gives a sentence, or else the fields in which its nearest plan differs, as ``name old -> new``."""
-    if " -> " not in cache_reason and cache_reason != "not built yet":
-        return in_node_terms(cache_reason)
-    differences = cache_reason.split(", ")
-    reasons = (why for name, why in _REASONS.items() if any(each.startswith(f"{name} ") for each in differences))
+def _plain_reason(differences: tuple[str, ...]) -> str:
+    reasons = (why for name, why in _REASONS.items() if name in differences)
     return next(reasons, "none has been built for this kind of model yet")

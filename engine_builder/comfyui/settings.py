@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from comfy.model_management import InterruptProcessingException
 
-from engine_builder.comfyui.status import Status, in_node_terms, log, status_of
+from engine_builder.comfyui.status import Status, describe_error, log, status_of
 from engine_builder.core.errors import BuildError, DamagedEngineError, InputError, UnsupportedSystemError
 from engine_builder.families.registry import MAX_TOKENS
 from engine_builder.spec import Spec
@@ -76,7 +76,7 @@ class NodeSettings:
 
     def fall_back_or_stop(self, subject: str, error: Exception) -> None:
         """Say that the model or VAE runs in torch, or raise if the user chose to stop instead."""
-        reason = in_node_terms(error)
+        reason = describe_error(error)
         if isinstance(error, _CHANGED_NAMES):
             log.info("trt-build: this is where ComfyUI differs", exc_info=error)
             reason = f"this version of ComfyUI has changed something that the node uses ({reason}). Update the node"
@@ -100,7 +100,7 @@ class NodeSettings:
         elif isinstance(error, StoppedError):
             self.status.add_result(f"Stopped. {error}", logging.WARNING, leads=True)
         else:
-            self.status.add_result(f"The run failed: {in_node_terms(error)[:300]}.", logging.WARNING, leads=True)
+            self.status.add_result(f"The run failed: {describe_error(error)[:300]}.", logging.WARNING, leads=True)
 
     @contextlib.contextmanager
     def showing_ending(self) -> Iterator[None]:

@@ -2,13 +2,12 @@
 
 import functools
 import logging
-import re
 
 from server import PromptServer
 
+from engine_builder.core.errors import Error, Remedy, in_one_line
+
 log = logging.getLogger("trt-build")
-_SETTING_NAMES = {"min": "min_size", "opt": "opt_size", "max": "max_size", "batch": "batch", "precision": "precision"}
-_NEEDS_THE_COMMAND = re.compile(r"""(?<![\w-])--[a-z]|trt-build (doctor|verify|why|gc|ls|rm|selftest)|"\.\[""")
 
 
 class Status:
@@ -58,14 +57,18 @@ def status_of(node: str | None) -> Status:
     return Status(node)
 
 
-def in_node_terms(message: object) -> str:
-    """Reword a message of the library for someone who has the nodes and no command line.
+def describe_error(error: BaseException) -> str:
+    """Word an error for someone who has the nodes and no command line."""
+    if not isinstance(error, Error):
+        return str(error).strip().rstrip(".")
+    return in_one_line(error.problem) + describe_remedy(error.remedy)
 
-    A flag becomes the name of the node's setting. A sentence about any other flag or command is left out.
-    """
-    text = re.sub(rf"--({'|'.join(_SETTING_NAMES)})\b", lambda flag: _SETTING_NAMES[flag[1]], str(message))
-    first, *others = re.split(r"(?<=\.) +(?=[A-Za-z-])|\s*\n\s*", text.strip())
-    return " ".join([first, *(sentence for sentence in others if not _NEEDS_THE_COMMAND.search(sentence))]).rstrip(".")
+
+def describe_remedy(remedy: Remedy) -> str:
+    """Return a further sentence, or nothing if the remedy is one that only the command has."""
+    if remedy.precision:
+        return f". Set precision to {remedy.precision}"
+    return f". With ComfyUI's Python, run: {remedy.install}" if remedy.install else ""
 
 
 def runtime_name(runtime: str) -> str:

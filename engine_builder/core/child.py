@@ -74,7 +74,7 @@ def run_child(
             message += f"\nLog: {log}"
     if outcome.value == _KILLED_STATUS or isinstance(outcome.value, BuildMemoryError):
         raise BuildMemoryError(message)
-    raise BuildError(message)
+    raise BuildError(message, outcome.value.remedy if isinstance(outcome.value, Error) else "")
 
 
 def _import_path() -> list[str]:
@@ -86,7 +86,7 @@ def _import_path() -> list[str]:
 def _failure_message(description: str, outcome: _Message, printed: bytes) -> str:
     """Say why the child failed. One that died could send no error, so the last lines that it printed are added."""
     if outcome.kind != "died":
-        return f"{description} failed: {outcome.value}"
+        return f"{description} failed: {outcome.value.problem}"
     message = f"{description} failed: {_cause_of_death(outcome.value)}"
     if printed.strip():
         lines = printed.decode(errors="replace").strip().splitlines()

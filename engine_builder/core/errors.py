@@ -3,12 +3,44 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+
+class Remedy(NamedTuple):
+    """What would mend an error. A front end that has no command line words this itself, from the values."""
+
+    text: str = ""
+    """The advice for someone who has the command or the library."""
+    precision: str = ""
+    """A precision in which it would work."""
+    install: str = ""
+    """A command that installs what is missing."""
+
+
+def use_precision(precision: str) -> Remedy:
+    return Remedy(f"Use --precision {precision}.", precision=precision)
+
+
+def install_with(command: str, otherwise: str = "") -> Remedy:
+    return Remedy(f"Run: {command}\n{otherwise}".strip(), install=command)
 
 
 class Error(Exception):
-    """The base class of all trt-build errors. The message is meant for the end user."""
+    """The base class of all trt-build errors. Its text is the problem and then the remedy, for the end user."""
 
     exit_status = 1
+
+    def __init__(self, problem: str, remedy: Remedy | str = "") -> None:
+        super().__init__(problem, remedy)
+        self.problem = problem
+        self.remedy = Remedy(remedy) if isinstance(remedy, str) else remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.remedy.text}" if self.remedy.text else self.problem
+
+    def without_traceback(self) -> Self:
+        """Return a copy that keeps no frames, and so no tensors, alive."""
+        return type(self)(self.problem, self.remedy)
 
 
 class InputError(Error):
@@ -103,11 +135,10 @@ def explaining_missing_packages(extra: str = "") -> Iterator[None]:
     except ModuleNotFoundError as error:
         module = str(error.name).partition(".")[0]
         package = _PIP_NAMES.get(module, module.replace("_", "-"))
+        remedy = install_with(f"pip install {package}")
         if extra:
-            advice = f'In a checkout of trt-build, run: pip install ".[{extra}]"'
-        else:
-            advice = f"Run: pip install {package}"
-        raise UnsupportedSystemError(f"This needs {package}. {advice}") from error
+            remedy = remedy._replace(text=f'In a checkout of trt-build, run: pip install ".[{extra}]"')
+        raise UnsupportedSystemError(f"This needs {package}.", remedy) from error
 
 
 OUT_OF_MEMORY_MESSAGE = "This machine ran out of memory. Use a smaller size or batch, or free some."
@@ -127,6 +158,12 @@ def is_out_of_memory(error: BaseException) -> bool:
         "VRAM grow failed",
     )
     return isinstance(error, MemoryError | BuildMemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+def in_one_line(message: object) -> str:
+    """Return a message as a clause. The middle of a long one is left to the log, which its last line names."""
+    lines = [line.strip() for line in str(message).strip().splitlines()]
+    return " ".join(lines if len(lines) <= 3 else [*lines[:2], lines[-1]]).rstrip(".")
 
 
 def without_secrets(text: str) -> str:

@@ -19,6 +19,8 @@ class Event(msgspec.Struct, frozen=True):
     stage: str = ""
     message: str = ""
     fraction: float | None = None
+    differences: tuple[str, ...] = ()
+    """The note that starts a build names the fields in which the nearest cached plan differs."""
 
 
 Listener = Callable[[Event], None]
@@ -42,21 +44,15 @@ class Reporter(msgspec.Struct, frozen=True):
             raise CancelledError("Cancelled.")
 
     def send(self, event: Event) -> None:
-        """Give the event to the listener, unless the caller has asked to stop."""
+        """Give the event to the listener, unless the caller has asked to stop. A warning never goes unheard."""
         self.check()
         if self.listener is not None:
             self.listener(event)
+        elif event.kind == "warning":
+            warnings.warn(event.message, stacklevel=3)
 
     def warn(self, message: str, part: str = "") -> None:
-        """Report something that may give a wrong image. With no listener it becomes a Python warning."""
-        self.relay(Event("warning", part, message=message))
-
-    def relay(self, event: Event) -> None:
-        """Pass on an event, making sure that a warning reaches the user even when nobody is listening."""
-        if event.kind == "warning" and self.listener is None:
-            warnings.warn(event.message, stacklevel=3)
-        else:
-            self.send(event)
+        self.send(Event("warning", part, message=message))
 
     def __call__(
         self, kind: EventKind, part: str = "", stage: str = "", message: str = "", fraction: float | None = None

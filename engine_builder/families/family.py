@@ -123,6 +123,8 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the model states its own prediction type. If not, it has its family's default."""
     prediction_warning: str = ""
     """The reason, if there is one, to think that the default prediction type is wrong for this model."""
+    other_settings: Settings | None = None
+    """Its settings if ``settings`` has guessed wrong whether it is distilled. This is None if a config has told."""
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """What was assumed about the model, or chosen for it, that its user should know."""

@@ -34,4 +34,7 @@ def family_with_widths(input_widths: Mapping[str, int]) -> Family | None:
 def unsupported(subject: str) -> UnsupportedModelError:
     """Make the error for a model of no known family. ``subject`` is the start of a sentence, such as "X is"."""
     titles = ", ".join(dict.fromkeys(family.title for family in FAMILIES.values()))
-    return UnsupportedModelError(f"{subject} not supported. trt-build takes {titles}.")
+    return UnsupportedModelError(
+        f"{subject} not supported. trt-build has whole plans for {titles}.",
+        "Any other transformer needs its diffusers folder or Hub id, and gets block plans.",
+    )

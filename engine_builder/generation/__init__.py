@@ -1,1 +1,4 @@
-"""Make images with loaded engines. The ``generate`` and ``bench`` commands and the HTTP service share this code."""
+"""Draw images with any model: ``open_model``, ``place``, ``load`` and ``draw``, each in the module of its name.
+
+``generate``, ``bench`` and the service all call these four.
+"""

@@ -9,26 +9,23 @@ import torch
 from engine_builder.blocks.acceleration import Acceleration
 from engine_builder.blocks.jobs import numbered
 from engine_builder.blocks.plans import Plans
-from engine_builder.cache.store import Store
-from engine_builder.core.errors import CacheMissError
 from engine_builder.core.events import SILENT, Event, Reporter
+from engine_builder.generation.model import Context
 from engine_builder.runtime.device import Device
 from engine_builder.spec import Spec
-
-_NO_PLAN = "because it has no plan"
 
 
 class BlockPlans:
     """The block plans of one loaded model. They outlive a request, while a reporter belongs to one."""
 
-    def __init__(self, spec: Spec, store: Store, runtime: str, build: bool) -> None:
+    def __init__(self, spec: Spec, context: Context) -> None:
         self.spec = spec
-        self.runtime = runtime
-        self.gpu = spec.device if runtime == "tensorrt" else None
+        self.runtime = context.runtime
+        self.gpu = spec.device if self.runtime == "tensorrt" else None
         self._gpu_device = None if self.gpu is None else Device(self.gpu)
         self.device = self._gpu_device.torch if self._gpu_device else torch.device("cpu")
-        self._store = store
-        self._build = build
+        self._store = context.cache.store
+        self._build = context.build
         self._acceleration: Acceleration | None = None
         self._denoisers: list[torch.nn.Module] = []
         self._warned: Sequence[Reporter] = ()
@@ -37,7 +34,7 @@ class BlockPlans:
     def accelerate(self, denoisers: dict[str, torch.nn.Module], insist: bool = False) -> None:
         """Do what ``accelerate`` does, with all of the spec's options. Call it before offloading is set up."""
         report = Reporter(self._relay, cancel=self)
-        plans = Plans(self.spec, self._store, self.runtime, self._build, report, insist)
+        plans = Plans(self.spec, self._store, self.runtime, "build" if self._build else "raise", report, insist)
         self._acceleration = Acceleration(denoisers, self.spec, plans, report)
         self._denoisers = list(denoisers.values())
 
@@ -57,12 +54,9 @@ class BlockPlans:
     def _relay(self, event: Event) -> None:
         if event.kind != "warning":
             self._progress.send(event)
-        elif _NO_PLAN in event.message and not self._build:
-            # A library call goes on in torch. Here the user has asked for an error in place of a build.
-            raise CacheMissError(event.message.replace(f"runs in torch, {_NO_PLAN}", "has no plan", 1))
         else:
             for report in self._warned:
-                report.relay(event)
+                report.send(event)
 
     def keys(self) -> dict[str, str]:
         """Return the key of each plan that has run, by the name of its kind of block."""

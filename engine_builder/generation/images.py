@@ -10,7 +10,6 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import as_utf8
 from engine_builder.generation.masks import read_mask
-from engine_builder.options.sizes import MAX_SIDE, Size
 
 MAX_PIXELS = 64_000_000
 _WEB_FORMATS = ("PNG", "JPEG", "WEBP")
@@ -157,12 +156,3 @@ def _without_png_metadata(png: bytes) -> bytes:
             kept += chunk
         start += len(chunk)
     return bytes(kept)
-
-
-def rounded_size(image: Image.Image, step: int = 8) -> Size:
-    """Return the image's size, with both sides rounded down to a multiple of ``step``."""
-    if min(image.size) < step or max(image.size) > MAX_SIDE:
-        raise InputError(
-            f"The image is {image.width}x{image.height}, and sides are from {step} to {MAX_SIDE}. Scale it with --size."
-        )
-    return Size(image.width // step * step, image.height // step * step)

@@ -6,21 +6,22 @@ It has two text chunks: ``parameters``, which Stable Diffusion UIs read, and ``t
 import inspect
 import io
 import json
+import os
 import re
 from typing import Any
 
 import msgspec
 from PIL import PngImagePlugin
 
-from engine_builder.families.family import Checkpoint
+from engine_builder.core.files import absolute, as_utf8
 from engine_builder.families.identity import Lora, Model
-from engine_builder.generation.generator import Picture
-from engine_builder.generation.ignored_options import embeds_guidance
-from engine_builder.generation.offloaded_denoiser import block_plans_of
-from engine_builder.generation.origin import Origin
-from engine_builder.generation.parameters import Parameters
+from engine_builder.families.registry import FAMILIES
+from engine_builder.generation.draw import Picture
+from engine_builder.generation.model import LoadedModel, OpenedModel
+from engine_builder.generation.parameters import Parameters, flag_of
+from engine_builder.options.sizes import Size
 from engine_builder.pipelines.flow_scheduler import FlowScheduler
-from engine_builder.pipelines.loaded import Loaded
+from engine_builder.spec import Spec, command_words, map_paths
 
 _A1111_SAMPLER_NAMES = {
     "DDIMScheduler": "DDIM",
@@ -40,63 +41,73 @@ _A1111_SAMPLER_NAMES = {
     "PNDMScheduler": "PLMS",
     "UniPCMultistepScheduler": "UniPC",
 }
-_RECORDED_AS_IS = ("negative_prompt", "steps", "guidance", "clip_skip", "upscale", "upscale_strength")
-"""These fields of ``Parameters`` go unchanged into both the JSON and the command."""
+_IMAGE_FIELDS = ("image", "more_images", "mask", "ip_image", "control_images")
+_OPTIONS = ("size", "steps", "guidance", "true_cfg_scale", "strength")
+"""The command names each of these that the pipeline was given, since another day's default may differ."""
+_NOT_OPTIONS = {"prompts", "count", "seed", "literal", "control_scales", *_IMAGE_FIELDS}
 
 
-def png_bytes(picture: Picture, params: Parameters, origin: Origin, loaded: Loaded) -> bytes:
-    """Encode the picture as a PNG with both text chunks."""
-    command = ["trt-build", "generate", *origin.arguments(), "--runtime", loaded.runtime]
-    command += _command_options(picture, params, origin)
-    block_plans = block_plans_of(loaded)
-    block_keys = block_plans.keys() if block_plans else {}
+def png_bytes(picture: Picture, loaded: LoadedModel) -> bytes:
+    """Encode the picture as a PNG with both text chunks. A setting that the pipeline lacks is recorded as null."""
+    model, params, made_from = loaded.model, picture.params, loaded.made_from()
+
+    def if_passed(field: str, value: Any) -> Any:
+        return value if model.passes(field, params) else None
+
+    size = params.size if params.upscale > 1 else Size(*picture.image.size)
     settings = {
         "prompt": picture.prompt,
         "seed": picture.seed,
-        "size": f"{params.size.width}x{params.size.height}",
+        "size": f"{size.width}x{size.height}",
         "scheduler": params.scheduler or type(_solver_of(picture.scheduler)).__name__,
         "task": params.task,
-        "strength": params.denoising_strength,
-        **{name: getattr(params, name) for name in _RECORDED_AS_IS},
-        "true_cfg_scale": params.true_cfg_scale,
+        "pipeline": picture.pipeline,
+        "strength": if_passed("strength", params.denoising_strength),
+        **{name: if_passed(name, getattr(params, name)) for name in ("steps", "guidance", "true_cfg_scale")},
+        **{name: getattr(params, name) for name in ("negative_prompt", "clip_skip", "upscale", "upscale_strength")},
         "control_scales": list(params.control_scales),
-        **msgspec.structs.asdict(origin.model),
-        "loras": [str(lora) for lora in origin.model.loras],
+        **msgspec.structs.asdict(made_from),
+        "loras": [str(lora) for lora in made_from.loras],
         "runtime": loaded.runtime,
-        "engines": {name: part.engine.key for name, part in loaded.items()} | block_keys,
-        "command": command,
+        "engines": loaded.plan_keys(),
+        "command": _command(picture, model),
     }
-    prompts = [_a1111_prompt(text, params, loaded.checkpoint) for text in (picture.prompt, params.negative_prompt)]
-    fields = _a1111_fields(picture, params, origin.model, loaded.checkpoint)
-    return png_with_settings(picture.image, a1111_text(prompts[0], prompts[1], origin.model, fields), settings)
-
-
-def png_with_settings(image: Any, text_for_uis: str, settings: dict[str, Any]) -> bytes:
-    """Encode a PIL image as a PNG, with these two as its text chunks."""
+    prompts = [_a1111_prompt(text, params, model) for text in (picture.prompt, params.negative_prompt)]
     info = PngImagePlugin.PngInfo()
-    info.add_text("parameters", text_for_uis)
+    fields = _a1111_fields(picture, settings, made_from, model)
+    info.add_text("parameters", a1111_text(prompts[0], prompts[1], made_from, fields))
     info.add_text("trt-build", json.dumps(settings))
     buffer = io.BytesIO()
-    image.save(buffer, "PNG", pnginfo=info)
+    picture.image.save(buffer, "PNG", pnginfo=info)
     return buffer.getvalue()
 
 
-def _command_options(picture: Picture, params: Parameters, origin: Origin) -> list[str]:
-    """Return the options with which ``trt-build generate`` makes this one image again."""
-    options = [("prompt", picture.prompt), ("seed", picture.seed), ("size", params.size)]
-    options += [(name, getattr(params, name)) for name in (*_RECORDED_AS_IS, "scheduler", "strength", "ip_scale")]
-    if params.true_cfg_scale > 1:
-        options.append(("true_cfg_scale", params.true_cfg_scale))
-    options += [("control_scale", scale) for scale in params.control_scales]
-    images = [("image", params.image), ("mask", params.mask), ("ip_image", params.ip_image)]
-    images += [("control_image", image) for image in params.control_images]
-    for name, image in images:
-        if image is not None:
-            options.append((name, origin.recorded_path(image.info.get("path", f"{name}.png"))))
-    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in options if value is not None]
-    if params.literal:
-        arguments.append("--literal")
-    return arguments
+def _bare_name(path: str) -> str:
+    """A PNG gets shared, so it names no folder. An alias and a Hub id stay as they were typed."""
+    if path in FAMILIES or not (os.path.isabs(path) or os.path.lexists(absolute(path))):
+        return as_utf8(path)
+    name = as_utf8(absolute(path).name)
+    return os.path.join(os.curdir, name) if name in FAMILIES or name.startswith("-") else name
+
+
+def _command(picture: Picture, model: OpenedModel) -> list[str]:
+    """Return the command that makes this one image again."""
+    params = picture.params
+    spec = map_paths(Spec(**model.options), lambda _, path: _bare_name(path))
+    words = ["trt-build", "generate", *command_words(spec)]
+    if model.weights_from:
+        words += ["--weights-from", _bare_name(model.weights_from)]
+    fields = sorted({field for field in _OPTIONS if model.passes(field, params)} | params.given - _NOT_OPTIONS)
+    options = [("prompts", picture.prompt), ("seed", picture.seed)]
+    options += [(field, getattr(params, field)) for field in fields]
+    options += [("control_scales", scale) for scale in params.control_scales]
+    for field in _IMAGE_FIELDS:
+        value = getattr(params, field)
+        for image in filter(None, value if isinstance(value, list | tuple) else [value]):
+            options.append((field, _bare_name(image.info.get("path", f"{field}.png"))))
+    words += ["--runtime", model.context.runtime]
+    words += [f"{flag_of(field)}={value}" for field, value in options if value is not None]
+    return words + ["--literal"] * params.literal
 
 
 def a1111_text(prompt: str, negative_prompt: str, model: Model, fields: dict[str, Any]) -> str:
@@ -109,49 +120,48 @@ def a1111_text(prompt: str, negative_prompt: str, model: Model, fields: dict[str
     return "\n".join(lines)
 
 
-def _a1111_prompt(text: str, params: Parameters, checkpoint: Checkpoint) -> str:
-    escaped = params.escape_if_literal(text, checkpoint.family.pipeline().prompt_syntax)
+def _a1111_prompt(text: str, params: Parameters, model: OpenedModel) -> str:
+    escaped = params.escape_if_literal(text, model.prompt_syntax)
     # A1111 would take these words for the start of the negative prompt. CLIP ignores case, so the meaning is the same.
     return escaped.replace("Negative prompt:", "negative prompt:")
 
 
-def _a1111_fields(picture: Picture, params: Parameters, model: Model, checkpoint: Checkpoint) -> dict[str, Any]:
+def _a1111_fields(picture: Picture, settings: dict[str, Any], made_from: Model, model: OpenedModel) -> dict[str, Any]:
     """Return the settings under A1111's names. A value of None means that the field is left out."""
+    params = picture.params
     fields: dict[str, Any] = {
-        "Steps": params.steps,
-        "Sampler": a1111_sampler(picture.scheduler),
-        "Schedule type": _a1111_schedule_type(picture.scheduler),
-        **_guidance_fields(params, checkpoint),
+        "Steps": settings["steps"],
+        "Sampler": picture.scheduler and a1111_sampler(picture.scheduler),
+        "Schedule type": picture.scheduler and _a1111_schedule_type(picture.scheduler),
+        **_guidance_fields(settings, model),
         "Seed": picture.seed,
-        "Size": f"{params.size.width}x{params.size.height}",
-        "Model": _without_weight_suffix(model.model),
-        "VAE": model.vae,
+        "Size": settings["size"],
+        "Model": _without_weight_suffix(made_from.model),
+        "VAE": made_from.vae,
     }
     if params.image is not None:
-        fields["Denoising strength"] = params.denoising_strength
+        fields["Denoising strength"] = settings["strength"]
     elif params.upscale > 1:
         fields["Denoising strength"] = params.upscale_strength
     if params.clip_skip:
-        fields["Clip skip"] = checkpoint.family.pipeline().clip_skip_in_uis(checkpoint, params.clip_skip)
+        fields["Clip skip"] = model.clip_skip_in_uis(params.clip_skip)
     if params.upscale > 1:
         fields["Hires upscale"] = params.upscale
         fields["Hires steps"] = int(params.steps * params.upscale_strength)
         fields["Hires upscaler"] = "Lanczos"
     scales = params.control_scales or [1.0] * len(params.control_images)
-    for index, (name, scale) in enumerate(zip(model.controlnets, scales, strict=False)):
+    for index, (name, scale) in enumerate(zip(made_from.controlnets, scales, strict=False)):
         fields[f"ControlNet {index}"] = f"Module: none, Model: {_without_weight_suffix(name)}, Weight: {scale}"
     fields["RNG"] = "CPU"
     return fields
 
 
-def _guidance_fields(params: Parameters, checkpoint: Checkpoint) -> dict[str, Any]:
+def _guidance_fields(settings: dict[str, Any], model: OpenedModel) -> dict[str, Any]:
     """Return the guidance scales. Those of FLUX.1 have the names that Forge gives them."""
-    if not checkpoint.family.pipeline().takes_true_cfg:
-        return {"CFG scale": max(1, params.guidance)}
-    return {
-        "CFG scale": params.true_cfg_scale,
-        "Distilled CFG Scale": params.guidance if embeds_guidance(checkpoint) else None,
-    }
+    guidance = settings["guidance"]
+    if not model.takes_true_cfg:
+        return {"CFG scale": guidance if guidance is None else max(1, guidance)}
+    return {"CFG scale": settings["true_cfg_scale"], "Distilled CFG Scale": guidance if model.embeds_guidance else None}
 
 
 def _solver_of(scheduler: Any) -> Any:

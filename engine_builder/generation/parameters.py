@@ -3,18 +3,21 @@
 import dataclasses
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import as_utf8
 from engine_builder.families.prompts import PromptSyntax
-from engine_builder.options.sizes import Size, parse_size
+from engine_builder.options.fields import option, options_of
+from engine_builder.options.sizes import JSON_SIZE, MAX_SIDE, Size, parse_size
 from engine_builder.options.values import check_number
-from engine_builder.spec import MAX_BATCH
+from engine_builder.spec import MAX_BATCH, MAX_REPEATS
 
 MAX_PROMPTS = 16
+MAX_IMAGES_GIVEN = 16
+MAX_CONTROLNETS = MAX_REPEATS["controlnets"]
 MAX_PROMPT_LENGTH = 10_000
 MAX_SCHEDULER_NAME_LENGTH = 100
 MAX_STEPS = 500
@@ -22,6 +25,26 @@ MAX_SEED = 2**63 - 2048
 PLACEHOLDER_SIZE = Size(8, 8)
 """A request that names no size has this one until its model decides on its default or the image's size."""
 _DEFAULT_IMG2IMG_STRENGTH = 0.8
+
+
+def flag_of(field: str) -> str:
+    return "--" + DRAWING_OPTIONS["image" if field == "more_images" else field].flag
+
+
+def parameters_from(values: Mapping[str, Any], read_image: Callable[[Any, str], Any]) -> "Parameters":
+    """Make parameters from what a user has given. ``read_image`` gets each image's source and its field's name."""
+    fields = {name: value for name, value in values.items() if value not in (None, (), [])}
+    given = frozenset(fields)
+    for name in given:
+        if DRAWING_OPTIONS[name].path:
+            sources = fields[name] if isinstance(fields[name], list | tuple) else [fields[name]]
+            check_number(len(sources), f"The number of {flag_of(name)}", 1, DRAWING_OPTIONS[name].repeats or 1)
+            images = [read_image(source, name) for source in sources]
+            fields[name] = images if name == "control_images" else images[0]
+            fields |= {"more_images": images[1:]} if name == "image" else {}
+    if "size" in given:
+        fields["size"] = parse_size(fields["size"], "--size")
+    return Parameters(**{"prompts": (), **fields, "seed": resolve_seed(fields.get("seed"))}, given=given)
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -35,34 +58,120 @@ def resolve_seed(seed: int | None) -> int:
 class Parameters:
     """What to generate, and how to sample it."""
 
-    prompts: Sequence[str]
-    size: Size
-    negative_prompt: str = ""
-    steps: int = 25
-    guidance: float = 7.5
-    true_cfg_scale: float = 1.0
-    """Above 1, FLUX.1 makes a second pass with the negative prompt. For other models, ``guidance`` does that."""
-    seed: int = 0
-    """The first image has this seed, and the others count up from it, so that any one can be made again alone."""
-    scheduler: str | None = None
-    count: int = 1
-    clip_skip: int = 0
-    image: Any = None
-    mask: Any = None
-    strength: float | None = None
-    control_images: Sequence[Any] = ()
-    control_scales: Sequence[float] = ()
-    upscale: float = 1.0
-    """Above 1, each image is enlarged by this factor and goes through a second pass. UIs call this the hires fix."""
-    upscale_strength: float = 0.5
-    literal: bool = False
-    """If true, the prompts are plain text, with no weights, tags or pasted settings."""
-    ip_image: Any = None
-    ip_scale: float | None = None
+    prompts: Sequence[str] = option(
+        dataclasses.MISSING,
+        f"Describe the image. Repeat it for up to {MAX_PROMPTS} prompts. Lines that you paste with it from a UI, "
+        'such as "Negative prompt: blurry" and "Steps: 20, Seed: 42", set whichever options you do not give.',
+        flag="prompt",
+        repeats=MAX_PROMPTS,
+    )
+    size: Size = option(
+        PLACEHOLDER_SIZE,
+        "Set the size of the image. Sides are multiples of 8, or of 16 for FLUX and SD 3.5. The default is the size "
+        "of --image, or else the size that the engines are tuned for, or else the pipeline's own.",
+        metavar="WxH",
+        json=JSON_SIZE,
+    )
+    negative_prompt: str = option(
+        "",
+        "Describe what to keep out of the image. It needs a --guidance above 1, or for FLUX.1 a "
+        "--true-cfg-scale above 1. The distilled FLUX.2 klein ignores it.",
+    )
+    steps: int = option(
+        25,
+        "Take this many denoising steps. The default is 25 for SD 1, SD 2 and SDXL, and the model's own for any "
+        "other, such as 28 for FLUX.1 dev and 4 for schnell.",
+        type=int,
+    )
+    guidance: float = option(
+        7.5,
+        "Set the guidance scale. The default is 7.5 for SD 1, SD 2 and SDXL, and the model's own for any other. "
+        "FLUX.1 dev takes it as an input, and other distilled models ignore it. For the rest it is classifier-free "
+        "guidance, which 1 or less turns off.",
+        type=float,
+    )
+    true_cfg_scale: float = option(
+        1.0,
+        "Give FLUX.1 or Qwen-Image classifier-free guidance of this scale, with a second pass for the negative "
+        "prompt at every step. The default for FLUX.1 is 1, which makes no such pass.",
+        type=float,
+    )
+    seed: int = option(
+        0,
+        "Set the seed of the first image. Each further image takes the next seed. The default, or -1, is random.",
+        type=int,
+    )
+    scheduler: str | None = option(
+        None,
+        'Choose the sampler, by its name in UIs ("DPM++ 2M Karras", "Euler a") or by its diffusers class. The '
+        "default is the model's own. A flow-matching model takes those that diffusers has for flow matching.",
+        metavar="NAME",
+    )
+    count: int = option(1, "Make this many images for each prompt. The default is 1.", type=int)
+    clip_skip: int = option(
+        0,
+        "Skip this many more of CLIP's last layers, counted as in diffusers. The default, 0, is what UIs call 1 for "
+        "SD 1 and SD 2, and what they call 2 for SDXL and SD 3.5. FLUX refuses any other value.",
+        type=int,
+    )
+    image: Any = option(
+        None,
+        "Start from this image, in place of pure noise, or give it to a model that edits images. Repeat it for a "
+        "model that takes several.",
+        metavar="FILE",
+        repeats=MAX_IMAGES_GIVEN,
+        path=True,
+        json=str | list[str],
+    )
+    more_images: Sequence[Any] = ()
+    """A model that edits may take further references."""
+    mask: Any = option(
+        None,
+        "Repaint --image only where this mask is white. If the mask is a picture with a transparent area, as "
+        "ComfyUI's editor saves it, that area is repainted.",
+        metavar="FILE",
+        path=True,
+    )
+    strength: float | None = option(
+        None,
+        "Set how much of --image to replace, up to 1. The default is 1 with --mask. Otherwise it is 0.8, or 0.3 for "
+        "the SDXL refiner. A model in its stock pipeline has that pipeline's default.",
+        type=float,
+    )
+    control_images: Sequence[Any] = option(
+        (),
+        "Give a ControlNet this image. Repeat it for each --controlnet, in the same order.",
+        flag="control-image",
+        metavar="FILE",
+        repeats=MAX_CONTROLNETS,
+        path=True,
+    )
+    control_scales: Sequence[float] = option(
+        (),
+        "Set the strength of a ControlNet. Repeat it for each --control-image. The default is 1.",
+        flag="control-scale",
+        type=float,
+        repeats=MAX_CONTROLNETS,
+    )
+    upscale: float = option(
+        1.0,
+        "Enlarge each image by this factor, up to 4, and denoise it again, as the hires fix of UIs does. The "
+        "default, 1, makes no second pass. FLUX.2 klein cannot make one.",
+        type=float,
+    )
+    upscale_strength: float = option(0.5, "Set how much of the enlarged image the second pass replaces.", type=float)
+    literal: bool = option(
+        False,
+        "Read prompts as plain text. Otherwise <lora:name:0.8> loads a LoRA, and (word:1.2) weights a word in "
+        "every model but FLUX.2 klein.",
+        type=bool,
+    )
+    ip_image: Any = option(None, "Give the --ip-adapter this image as part of the prompt.", metavar="FILE", path=True)
+    ip_scale: float | None = option(None, "Set the strength of --ip-image. The default is 1.", type=float)
     pasted_settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """These came with a prompt, under the names that UIs give them. ``Selection.with_model_defaults`` applies them."""
-    chosen: frozenset[str] = frozenset()
-    """A model that runs in its stock pipeline is given only these fields. The others hold that pipeline's defaults."""
+    """These came with a prompt, under the names that UIs give them. ``with_defaults`` applies them."""
+    given: frozenset[str] = frozenset()
+    """The fields that the user has set. ``with_defaults`` gives the others the model's own values."""
 
     def __post_init__(self) -> None:
         self._check_prompts()
@@ -126,7 +235,23 @@ class Parameters:
         """
         sides = [round(side * self.upscale / side_step) * side_step for side in self.size]
         size = parse_size(sides, "The upscaled size")
-        return dataclasses.replace(self, size=size, image=image, strength=self.upscale_strength, upscale=1.0)
+        given = self.given | {"size", "strength"}
+        return dataclasses.replace(
+            self, size=size, image=image, strength=self.upscale_strength, upscale=1.0, given=given
+        )
+
+    @property
+    def images(self) -> list[Any]:
+        return [] if self.image is None else [self.image, *self.more_images]
+
+    def image_size(self, step: int) -> Size:
+        """Return the size of ``image``, with both sides rounded down to a multiple of ``step``."""
+        width, height = self.image.size
+        if min(width, height) < step or max(width, height) > MAX_SIDE:
+            raise InputError(
+                f"The image is {width}x{height}, and sides are from {step} to {MAX_SIDE}.", "Scale it with --size."
+            )
+        return Size(width // step * step, height // step * step)
 
     def escape_if_literal(self, text: str, syntax: PromptSyntax) -> str:
         """Return a prompt in a family's syntax, which means escaping it if the prompts are plain text."""
@@ -151,7 +276,14 @@ class Parameters:
         if self.image is not None or self.ip_image is not None or self.control_images:
             return None
         return dataclasses.replace(
-            self, prompts=("",), negative_prompt="", seed=0, count=1, literal=False, pasted_settings={}
+            self,
+            prompts=("",),
+            negative_prompt="",
+            seed=0,
+            count=1,
+            literal=False,
+            pasted_settings={},
+            given=frozenset(),
         )
 
     @property
@@ -175,3 +307,6 @@ class Parameters:
     @property
     def uses_guidance(self) -> bool:
         return self.guidance > 1
+
+
+DRAWING_OPTIONS = options_of(Parameters)

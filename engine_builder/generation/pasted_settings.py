@@ -6,9 +6,7 @@ from typing import Any
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
-from engine_builder.families.family import Checkpoint
-from engine_builder.generation.generator import check_parameters
-from engine_builder.generation.ignored_options import embeds_guidance
+from engine_builder.generation.model import OpenedModel
 from engine_builder.generation.parameters import Parameters, resolve_seed
 from engine_builder.generation.pasted_text import NEGATIVE_PROMPT
 from engine_builder.options.sizes import parse_size
@@ -18,24 +16,22 @@ _ALWAYS_TRUE = {("rng", "cpu"), ("hires upscaler", "lanczos"), ("schedule type",
 _MAX_LISTED_NAMES = 20
 
 
-def apply_pasted_settings(
-    checkpoint: Checkpoint, params: Parameters, set_by_user: Collection[str], report: Reporter
-) -> Parameters:
+def apply_pasted_settings(model: OpenedModel, params: Parameters, report: Reporter) -> Parameters:
     """Return the parameters with every pasted setting that the user did not override and that the model can use.
 
     There is a warning for a setting that is unknown or cannot be used.
     """
     settings = {name.lower(): value for name, value in params.pasted_settings.items()}
-    if "negative_prompt" in set_by_user and NEGATIVE_PROMPT in params.pasted_settings:
-        params = dataclasses.replace(params, negative_prompt="")  # The user asked for an empty one.
-    check_parameters(checkpoint, params)  # A fault in the user's own options must not be blamed on a setting.
-    fields = _fields_by_setting(checkpoint, params, settings.keys())
+    set_by_user = params.given
+    model.check(params)  # A fault in the user's own options must not be blamed on a setting.
+    fields = _fields_by_setting(model, params, settings.keys())
     for name, field in fields.items():
         if name not in settings or field in set_by_user or (name, settings[name].lower()) in _ALWAYS_TRUE:
             continue
         try:
-            changed = dataclasses.replace(params, **{field: _read_value(checkpoint, params, name, settings[name])})
-            check_parameters(checkpoint, changed)
+            value = _read_value(model, params, name, settings[name])
+            changed = dataclasses.replace(params, given=params.given | {field}, **{field: value})
+            model.check(changed)
             params = changed
         except InputError as error:
             pasted_name = next(typed for typed in params.pasted_settings if typed.lower() == name)
@@ -51,7 +47,7 @@ def apply_pasted_settings(
     return params
 
 
-def _fields_by_setting(checkpoint: Checkpoint, params: Parameters, names: Collection[str]) -> dict[str, str]:
+def _fields_by_setting(model: OpenedModel, params: Parameters, names: Collection[str]) -> dict[str, str]:
     """Return the field of ``Parameters`` for every setting that has one, in the order in which they are applied."""
     fields = {
         "steps": "steps",
@@ -63,11 +59,11 @@ def _fields_by_setting(checkpoint: Checkpoint, params: Parameters, names: Collec
         "clip skip": "clip_skip",
         "hires upscale": "upscale",
     }
-    if checkpoint.family.pipeline().takes_true_cfg:
+    if model.takes_true_cfg:
         # Forge lists both of FLUX.1's scales. Sites that list only one mean the scale that the model takes as an input.
-        if "distilled cfg scale" in names or not embeds_guidance(checkpoint):
+        if "distilled cfg scale" in names or not model.embeds_guidance:
             fields["cfg scale"] = "true_cfg_scale"
-        if embeds_guidance(checkpoint):
+        if model.embeds_guidance:
             fields["distilled cfg scale"] = "guidance"
     if params.image is not None:
         fields["denoising strength"] = "strength"
@@ -76,7 +72,7 @@ def _fields_by_setting(checkpoint: Checkpoint, params: Parameters, names: Collec
     return fields
 
 
-def _read_value(checkpoint: Checkpoint, params: Parameters, name: str, text: str) -> Any:
+def _read_value(model: OpenedModel, params: Parameters, name: str, text: str) -> Any:
     """Convert a setting's text to the value of its field."""
     if name == "sampler":
         return text
@@ -91,9 +87,9 @@ def _read_value(checkpoint: Checkpoint, params: Parameters, name: str, text: str
     if name == "seed":
         return resolve_seed(_number(text, int))
     if name == "clip skip":
-        default_in_uis = checkpoint.family.pipeline().clip_skip_in_uis(checkpoint, 0)
+        default_in_uis = model.clip_skip_in_uis(0)
         if _number(text, int) < default_in_uis:
-            raise InputError(f"For {checkpoint.family.title} it is at least {default_in_uis}.")
+            raise InputError(f"For {model.title} it is at least {default_in_uis}.")
         return _number(text, int) - default_in_uis
     return _number(text, float)
 

@@ -37,10 +37,13 @@ def split_pasted_text(params: Parameters) -> Parameters:
             "ones. Make one call for each."
         )
     settings = pasted[0]
-    if params.negative_prompt:
+    if params.negative_prompt or "negative_prompt" in params.given:
         settings.pop(NEGATIVE_PROMPT, None)
     negative_prompt = settings.get(NEGATIVE_PROMPT, params.negative_prompt)
-    return dataclasses.replace(params, prompts=prompts, negative_prompt=negative_prompt, pasted_settings=settings)
+    given = params.given | ({"negative_prompt"} if NEGATIVE_PROMPT in settings else set())
+    return dataclasses.replace(
+        params, prompts=prompts, negative_prompt=negative_prompt, pasted_settings=settings, given=given
+    )
 
 
 def _split(text: str) -> tuple[str, dict[str, str]]:

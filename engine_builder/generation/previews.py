@@ -1,8 +1,7 @@
 """Show images while they are being drawn, by decoding what the denoiser expects them to become."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,36 +17,23 @@ class Previews(NamedTuple):
     """An image is shown this many times, at even intervals. It is shown less often if there are too few steps."""
     show: Callable[[int, int, Any], None]
     """This is called with the image's seed, the index of the preview, and a PIL image."""
+    warn: Callable[[str], None]
 
 
-@contextlib.contextmanager
-def previewing(pipe: Any, size: Size, rows: Sequence[tuple[int, Previews | None]]) -> Iterator[None]:
-    """Show previews during one call of a pipeline. ``rows`` has the seed and the wish of each image in the batch.
-
-    A pipeline's own callback gets only the noisy latents, so this watches the scheduler's steps.
-    """
-    if not any(previews for _, previews in rows):
-        yield
-        return
-    scheduler = pipe.scheduler
-    original_step = scheduler.step
-    steps_taken = 0
-
-    @functools.wraps(original_step)
-    def step(model_output: torch.Tensor, timestep: Any, sample: torch.Tensor, *args: Any, **options: Any) -> Any:
-        nonlocal steps_taken
-        steps_taken += 1
-        for row, (seed, previews) in enumerate(rows):
-            if previews and steps_taken in (due := _steps_to_show(pipe.num_timesteps, previews.times)):
-                latents = _denoised(scheduler, model_output[row : row + 1], timestep, sample[row : row + 1])
-                previews.show(seed, due.index(steps_taken), _decode(pipe, latents, size))
-        return original_step(model_output, timestep, sample, *args, **options)
-
-    scheduler.step = step
-    try:
-        yield
-    finally:
-        del scheduler.step
+def show_previews(
+    pipe: Any, size: Size, wishes: Sequence[tuple[int, Previews | None]], step: int, total: int, *step_arguments: Any
+) -> None:
+    """Show what is due at this step. ``wishes`` has the seed and the wish of each image in the batch."""
+    for row, (seed, previews) in enumerate(wishes):
+        if previews and step in (due := _steps_to_show(total, previews.times)):
+            try:
+                model_output, timestep, sample = step_arguments
+                latents = _denoised(pipe.scheduler, model_output[row : row + 1], timestep, sample[row : row + 1])
+                image = _decode(pipe, latents, size)
+            except (AttributeError, TypeError, ValueError, RuntimeError):  # It packs its latents in a way of its own.
+                previews.warn(f"{type(pipe).__name__} gives no partial images.")
+            else:
+                previews.show(seed, due.index(step), image)
 
 
 def _steps_to_show(total: int, count: int) -> list[int]:
@@ -77,16 +63,20 @@ def _decode(pipe: Any, latents: torch.Tensor, size: Size) -> Any:
     """Turn one image's latents into a PIL image, as the pipeline does after its last step."""
     unpack = _flux2_latents_for_vae if hasattr(pipe, "_unpatchify_latents") else _latents_for_vae
     pixels = pipe.vae.decode(unpack(pipe, latents, size).to(pipe.vae.dtype), return_dict=False)[0]
+    if pixels.ndim == 5:  # A video's VAE gives one frame.
+        pixels = pixels[:, :, 0]
     return pipe.image_processor.postprocess(pixels, output_type="pil")[0]
 
 
 def _latents_for_vae(pipe: Any, latents: torch.Tensor, size: Size) -> Any:
     config = pipe.vae.config
-    if latents.ndim == 3:  # FLUX.1 packs its latents into a sequence of patches.
-        latents = pipe._unpack_latents(latents, size.height, size.width, pipe.vae_scale_factor)
-    latents = latents / config.scaling_factor
+    if latents.ndim == 3:  # The latents are packed into a sequence of patches.
+        arguments = (latents, size.height, size.width, pipe.vae_scale_factor)
+        latents = pipe._unpack_latents(*arguments[: len(inspect.signature(pipe._unpack_latents).parameters)])
+    latents = latents / (config.get("scaling_factor") or 1)
     if config.get("latents_mean") and config.get("latents_std"):
-        mean, std = (latents.new_tensor(config[name]).view(1, -1, 1, 1) for name in ("latents_mean", "latents_std"))
+        by_channel = (-1, *[1] * (latents.ndim - 2))
+        mean, std = (latents.new_tensor(config[name]).view(by_channel) for name in ("latents_mean", "latents_std"))
         latents = latents * std + mean
     return latents + (config.get("shift_factor") or 0)
 

@@ -22,8 +22,8 @@ from engine_builder.families.family import Checkpoint, Family
 from engine_builder.families.file_kinds import LORA, TRANSFORMER, UNET, identify_tensors
 from engine_builder.families.registry import FAMILIES, family_with_widths
 from engine_builder.matrix.combinations import Combination, expand_matrix
-from engine_builder.model.any_transformer import is_other_transformer
-from engine_builder.model.open import open_model
+from engine_builder.model.any_transformer import needs_stock_pipeline
+from engine_builder.model.open import open_checkpoint
 from engine_builder.spec import Spec
 from engine_builder.weights.files import read_index
 
@@ -106,7 +106,7 @@ def identify_path(name: str, memo: Memo) -> ScannedFile:
         if os.path.isdir(path):
             if fault := folder_fault(path):
                 return ScannedFile(name, "bad", f"is a folder that cannot be read: {fault}.")
-            if (index := read_pipeline_index(path)) and is_other_transformer(index):
+            if (index := read_pipeline_index(path)) and needs_stock_pipeline(index):
                 detail = f"is a {index.class_name}, which gets block plans. To build them, name it alone."
                 return ScannedFile(name, "pipeline", detail)
             if not os.path.isfile(path / "model_index.json") and not denoiser_config_path(path):
@@ -149,7 +149,7 @@ def _scanned_lora(name: str, family: Family | None) -> ScannedFile:
 
 
 def _open_architecture(spec: Spec, memo: Memo) -> Checkpoint:
-    return open_model(spec, memo, with_weights=False, download=False, report=DISCARD)
+    return open_checkpoint(spec, memo, with_weights=False, download=False, report=DISCARD)
 
 
 def combinations_for(

@@ -48,7 +48,7 @@ def with_add_ons(
         if part not in checkpoint.networks:
             raise InputError(f"--parts: {spec.model} has no {part}. It has {', '.join(checkpoint.networks)}.")
     if spec.loras:
-        checkpoint = with_loras(checkpoint, spec.loras, memo, report)
+        checkpoint = with_loras(checkpoint, spec.loras, memo)
     return checkpoint
 
 

@@ -30,7 +30,7 @@ ArchitectureCheck = Callable[[Checkpoint], None]
 """A function that may refuse a model's architecture, before its weights are downloaded."""
 
 
-def open_model(
+def open_checkpoint(
     spec: Spec,
     memo: Memo,
     *,

@@ -8,7 +8,7 @@ from engine_builder.core.events import Event, Reporter
 from engine_builder.core.files import FileState, Memo
 from engine_builder.families.family import Checkpoint
 from engine_builder.model.locate import file_states
-from engine_builder.model.open import ArchitectureCheck, open_model
+from engine_builder.model.open import ArchitectureCheck, open_checkpoint
 from engine_builder.spec import Spec
 from engine_builder.weights.in_memory import InMemory
 from engine_builder.weights.weight import check_unchanged
@@ -41,15 +41,17 @@ class ModelOpener:
         report: Reporter,
         check: ArchitectureCheck | None = None,
     ) -> Checkpoint:
-        """Return what ``open_model`` would."""
+        """Return what ``open_checkpoint`` would."""
         if isinstance(spec.model, InMemory):  # Nothing tells whether a module in memory has been patched since.
-            return open_model(spec, self.memo, with_weights=with_weights, download=download, report=report, check=check)
+            return open_checkpoint(
+                spec, self.memo, with_weights=with_weights, download=download, report=report, check=check
+            )
 
         files = file_states(spec.identity)
         last = self._last
         if last is not None and last.files == files and _serves(last, spec, with_weights):
             for event in last.messages:
-                report.relay(event)
+                report.send(event)
             return last.checkpoint
 
         messages = []
@@ -57,11 +59,11 @@ class ModelOpener:
         def record(event: Event) -> None:
             if event.kind in ("note", "warning"):
                 messages.append(event)
-            report.relay(event)
+            report.send(event)
 
         can_reuse = all(state.is_settled for state in files.values())
         recording = Reporter(record, report.cancel)
-        checkpoint = open_model(
+        checkpoint = open_checkpoint(
             spec, self.memo, with_weights=with_weights, download=download, report=recording, check=check
         )
         self._last = _Opened(spec, files, checkpoint, messages) if can_reuse else None

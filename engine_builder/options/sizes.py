@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from engine_builder.core.errors import InputError
 from engine_builder.options.values import check_length
 
+JSON_SIZE = int | str | list[int]
 MAX_SIDE = 2048
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -83,11 +82,9 @@ def _fetch_tokenizers(spec: Spec, family: Family, report: Reporter) -> Path:
     try:
         return repository.fetch(RequiredFiles(tokenizers=True), report)
     except Error as error:
-        # A swappable build spares the download of weights, but not that of a tokenizer.
-        sentences = [sentence for sentence in re.split(r"(?<=\.) ", str(error)) if "swappable" not in sentence]
         raise type(error)(
-            f"{spec.model} has no tokenizer on this machine. Name one with --tokenizer DIR, which is "
-            f"Spec(tokenizer=...) in Python, or set HF_ENDPOINT to a mirror of the Hub.\n{' '.join(sentences)}"
+            f"{spec.model} has no tokenizer on this machine. {error.problem}",
+            "Name one with --tokenizer DIR, which is Spec(tokenizer=...) in Python, or set HF_ENDPOINT to a mirror.",
         ) from error
 
 

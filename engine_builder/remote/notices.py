@@ -12,11 +12,11 @@ from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, timedelta
 
 from engine_builder.cache.store import CACHE_FORMAT, DIGEST_LENGTH
-from engine_builder.cache.sweep import mentioned_digests
+from engine_builder.cache.sweep import PUSH_NOTICE_SECONDS, mentioned_digests
 from engine_builder.core.errors import RemoteDeniedError, RemoteError
 from engine_builder.remote.bucket import Bucket, ObjectInfo
 
-NOTICE_LIFETIMES = {"pushing": timedelta(days=1), "deleting": timedelta(minutes=10)}
+NOTICE_LIFETIMES = {"pushing": timedelta(seconds=PUSH_NOTICE_SECONDS), "deleting": timedelta(minutes=10)}
 """A notice that is older than this is taken to be a dead process's."""
 MAX_DIGESTS_PER_NOTICE = 10_000
 _MAX_NOTICE_BYTES = (DIGEST_LENGTH + 1) * MAX_DIGESTS_PER_NOTICE

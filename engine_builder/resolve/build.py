@@ -59,7 +59,7 @@ def _build(store: Store, job: Job, report: Reporter) -> Engine:
         except BuildError as error:
             check_unchanged(original_weights)  # If a file has changed, that is the likelier cause.
             if isinstance(error, BuildMemoryError) and not job.swappable:
-                raise BuildError(f"{error}\nA --swappable plan needs far less.") from error
+                raise BuildError(error.problem, "A --swappable plan needs far less.") from error
             raise
         check_unchanged(original_weights)
         report("started", job.part, "publish")

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from engine_builder.cache.hints import HintFile
 from engine_builder.cache.store import Key, Store
-from engine_builder.core.errors import UnsupportedSystemError
+from engine_builder.core.errors import UnsupportedSystemError, install_with
 from engine_builder.core.events import Reporter
 from engine_builder.networks.layer_format import LayerFormat
 from engine_builder.networks.sketch import SketchedNetwork
@@ -79,8 +79,11 @@ def exporter_versions(part: str = "a part") -> dict[str, str]:
             upgrades.append(f'"{name}>={min_version}"')
     if upgrades:
         raise UnsupportedSystemError(
-            f"The graph of {part} is not in the cache, and exporting it needs more: pip install {' '.join(upgrades)}\n"
-            "To leave this environment as it is, build once from another with the same --cache-dir."
+            f"The graph of {part} is not in the cache, and exporting it needs newer packages.",
+            install_with(
+                f"pip install {' '.join(upgrades)}",
+                "To leave this environment as it is, build once from another with the same --cache-dir.",
+            ),
         )
     return versions
 

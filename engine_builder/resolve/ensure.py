@@ -15,7 +15,7 @@ from engine_builder.core.errors import (
     UnsupportedSystemError,
     explaining_missing_packages,
 )
-from engine_builder.core.events import Reporter
+from engine_builder.core.events import Event, Reporter
 from engine_builder.core.units import format_bytes
 from engine_builder.plans.plan import Engine
 from engine_builder.resolve.build import build_part
@@ -67,7 +67,7 @@ def _claiming(store: Store, keys: Iterable[str]) -> Iterator[Path]:
                 claim(scratch, key)
         except OSError as error:
             raise BuildError(
-                f"Cannot write to the cache at {store.folder}: {error.strerror}. Name another with --cache-dir."
+                f"Cannot write to the cache at {store.folder}: {error.strerror}.", "Name another with --cache-dir."
             ) from error
         yield scratch
 
@@ -102,9 +102,11 @@ def _build_all(store: Store, jobs: Sequence[Job], puller: Puller | None, report:
             check_build_ram(job.part, job.network, job.precision, job.quantization)
     _check_disk_space(store, jobs)
     for job in jobs:
-        report("note", job.part, message=f"building: {explanations[job.part].reason}")
+        why = explanations[job.part]
+        differences = tuple(difference.field for difference in why.differences)
+        report.send(Event("note", job.part, "build", f"building: {why.reason}", differences=differences))
         if warning := quantization_warning(job.target, job.quantization):
-            report("warning", job.part, message=warning)
+            report.warn(warning, job.part)
         needs_export = not job.network.SKETCHED and not shipped_graph_path(job.graph_key).exists()
         if puller and needs_export:
             puller.pull_graph(job)
@@ -133,6 +135,6 @@ def _check_disk_space(store: Store, jobs: Sequence[Job]) -> None:
     if needed_bytes > free_bytes:
         raise UnsupportedSystemError(
             f"The plans need about {format_bytes(needed_bytes)}, "
-            f"and the disk of {store.folder} has {format_bytes(free_bytes)} free. "
-            "Free some (trt-build gc --max-size SIZE), or use another --cache-dir."
+            f"and the disk of {store.folder} has {format_bytes(free_bytes)} free.",
+            "Free some (trt-build gc --max-size SIZE), or use another --cache-dir.",
         )

@@ -118,17 +118,17 @@ class Puller:
 
             verdict = "untrusted" if isinstance(damage, UntrustedError) else "unusable"
             self._part_problems[part] = f"{verdict}: {damage}"
-            self._report("warning", part, message=f"the entry at {self._remote.bucket.name} is not used: {damage}.")
+            self._report.warn(f"the entry at {self._remote.bucket.name} is not used: {damage}.", part)
         except (RemoteError, OSError) as error:
             # An unreachable remote is not tried again, since every further part would wait just as long.
             self._is_unreachable = not isinstance(error, RemoteDeniedError)
             cause = without_secrets(str(error).splitlines()[0])
             if self._is_unreachable:
                 self._remote_problem = f"unreachable: {cause}"
-                self._report("warning", message=f"Going on without the remote. {cause}")
+                self._report.warn(f"Going on without the remote. {cause}")
             else:
                 self._part_problems[part] = f"denied or absent: {cause}"
-                self._report("warning", message=f"Going on without the remote for {part}. {cause}")
+                self._report.warn(f"Going on without the remote for {part}. {cause}")
 
 
 class Pusher:

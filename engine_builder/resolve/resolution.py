@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from engine_builder.addons.plugin import Plugin, read_plugin
-from engine_builder.core.errors import InputError, UnsupportedSystemError, explaining_missing_packages
+from engine_builder.core.errors import InputError, UnsupportedSystemError, explaining_missing_packages, use_precision
 from engine_builder.core.events import SILENT, Reporter
 from engine_builder.core.files import Memo, as_utf8
 from engine_builder.families.family import Checkpoint
@@ -114,12 +114,12 @@ def _make_job(
 def check_target_supports(requested: PrecisionOption, target: Target) -> None:
     """Check that every GPU of the target has the precision that was asked for."""
     if requested.float_type == "bf16" and "sm75" in target.capabilities:
-        raise InputError("Turing GPUs (sm75) have no bf16. Leave out --precision.")
+        raise InputError("Turing GPUs (sm75) have no bf16.", use_precision("fp16"))
     for capability in target.capabilities:
         if requested.quantization == "fp8" and capability in WITHOUT_FP8:
             fallback = "fp16" if capability == "sm75" else "int8"
             raise UnsupportedSystemError(
-                f"FP8 needs sm89 or later, and {capability} is older. Use --precision {fallback}."
+                f"FP8 needs sm89 or later, and {capability} is older.", use_precision(fallback)
             )
 
 
@@ -127,13 +127,13 @@ def _check_turing_supports(part: str, precision: str, checkpoint: Checkpoint, ta
     """Check that a Turing GPU can run a part in the precision that its family has chosen for it."""
     if precision == "fp32" and target.backend == "rtx":
         raise UnsupportedSystemError(
-            f"{part} is built in fp32, which TensorRT-RTX does not have on Turing GPUs (sm75). "
-            "Use --backend tensorrt, or leave out --precision."
+            f"{part} is built in fp32, which TensorRT-RTX does not have on Turing GPUs (sm75).",
+            "Use --backend tensorrt, or leave out --precision.",
         )
     if precision == "bf16":
         raise UnsupportedSystemError(
-            f"{part} is built in bf16, which Turing GPUs (sm75) do not have. "
-            f"Use --precision fp16 --parts {checkpoint.family.DENOISER}, which leaves the rest to torch."
+            f"{part} is built in bf16, which Turing GPUs (sm75) do not have.",
+            f"Use --precision fp16 --parts {checkpoint.family.DENOISER}, which leaves the rest to torch.",
         )
 
 

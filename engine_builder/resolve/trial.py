@@ -59,7 +59,7 @@ def try_plan(report: Reporter, job: Job, plan: Plan, path: Path, cache_folder: P
         check_plan_runs_on(plan.target, gpu, any_driver=False)
         device = Device(job.device)
     except UnsupportedSystemError as error:
-        report("warning", job.part, message=f"the plan was not tried on the GPU. {error}")
+        report.warn(f"the plan was not tried on the GPU. {error.problem}", job.part)
         return
     report("started", job.part, "trial")
     load_plugin_libraries(job, path.parent)
@@ -77,7 +77,7 @@ def try_plan(report: Reporter, job: Job, plan: Plan, path: Path, cache_folder: P
             # The three runs are a plain launch, the capture of a CUDA graph, and its replay.
             runs = [call(inputs) for _ in range(3)]
         except UnsupportedSystemError as error:  # Another program may be holding the memory.
-            report("warning", job.part, message=f"the plan was not tried on the GPU. {error}")
+            report.warn(f"the plan was not tried on the GPU. {error.problem}", job.part)
             break
         for first_output, *later_outputs in zip(*runs, strict=True):
             _check_outputs(job, first_output.float(), later_outputs)
@@ -112,11 +112,11 @@ def _noise_std(weight: WeightInput) -> float:
 
 def _check_outputs(job: Job, first: Any, repeats: Sequence[Any]) -> None:
     """Check one output of the plan, given its values from the first run and from later runs on the same input."""
-    from engine_builder.weights.arrays import explain_nan
+    from engine_builder.weights.arrays import nan_error
 
     if not all(output.isfinite().all() for output in (first, *repeats)):
-        cause = explain_nan(job.weights, job.precision)
-        raise BuildError(f"the plan gives NaN or infinity in {job.precision}, so it was not published. {cause}")
+        error = nan_error("the plan", job.weights, job.precision)
+        raise BuildError(f"{error.problem} It was not published.", error.remedy)
     if first.min() == first.max():
         raise BuildError("the plan gives one value everywhere, so it was not published.")
     if any((output - first).norm() > _MAX_RELATIVE_DIFFERENCE * first.norm() for output in repeats):

@@ -28,8 +28,8 @@ class Device:
     def __init__(self, index: int) -> None:
         if not cuda.is_available():
             raise UnsupportedSystemError(
-                f"torch {torch.__version__} cannot use the GPU. Install a CUDA build of torch, or use --runtime onnx. "
-                "trt-build doctor gives the command."
+                f"torch {torch.__version__} cannot use the GPU.",
+                "Install a CUDA build of torch, or use --runtime onnx. trt-build doctor gives the command.",
             )
         self.index = index
         self.torch = torch_device(index)

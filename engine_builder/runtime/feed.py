@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 from msgspec.structs import replace
 
-from engine_builder.core.errors import InputError
+from engine_builder.core.errors import InputError, use_precision
 from engine_builder.plans.plan import Plan
 from engine_builder.plans.weight_inputs import SCALE_FORM, WeightInput, baked_weight_inputs
 from engine_builder.runtime.runner import WeightHolder, torch_type
@@ -154,7 +154,7 @@ class WeightFeed:
         value = tensor.detach().to(torch_type(self._precision))
         is_rounded_to_half = value.dtype == torch.half and tensor.dtype != torch.half
         if is_rounded_to_half and value.isinf().any() and tensor.float().isfinite().all():
-            raise InputError(f"{name} has values too large for fp16. Use --precision fp32.")
+            raise InputError(f"{name} has values too large for fp16.", use_precision("fp32"))
         return value
 
     def _share_with_caller(self, target: WeightInput, joined: torch.Tensor, originals: list[torch.Tensor]) -> int:

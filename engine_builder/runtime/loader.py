@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from engine_builder.addons.plugin import check_plugins_have_engines
-from engine_builder.core.errors import Error, InputError, NumericsError
+from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import SILENT, Reporter
 from engine_builder.core.units import format_bytes
 from engine_builder.families.added_tokens import ADDED_VECTORS_INPUT
@@ -23,7 +23,7 @@ from engine_builder.runtime.runner import torch_type
 from engine_builder.runtime.runtimes import Runtime
 from engine_builder.runtime.textual_inversion import with_vectors
 from engine_builder.spec import Spec
-from engine_builder.weights.arrays import explain_nan
+from engine_builder.weights.arrays import nan_error
 from engine_builder.weights.in_memory import state_dict_weights
 from engine_builder.weights.weight import Weights
 
@@ -189,10 +189,7 @@ class Loader:
                 offloaded = self.offloaded_denoiser if name == checkpoint.family.DENOISER else None
                 precision = offloaded.precision if offloaded else "fp32"
                 weights = self._reopen_part(name).weights[name]
-            raise NumericsError(
-                f"{name} returned NaN or infinity in {precision}, which would give a black image. "
-                + explain_nan(weights, precision)
-            )
+            raise nan_error(name, weights, precision)
 
     def check_can_swap(self) -> None:
         """Check that the engines are open, and that every one of them is swappable."""

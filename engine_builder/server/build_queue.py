@@ -13,7 +13,7 @@ import msgspec
 from engine_builder import api
 from engine_builder.cache.hints import HintFile
 from engine_builder.cache.store import Key, Store, digest_of
-from engine_builder.core.errors import BuildError, CacheMissError, CancelledError, Error
+from engine_builder.core.errors import BuildError, CacheMissError, CancelledError, Error, UnsupportedSystemError
 from engine_builder.core.events import SILENT
 from engine_builder.engine_cache import EngineCache
 from engine_builder.engines import Engines
@@ -22,7 +22,7 @@ from engine_builder.server.configuration import Configuration
 from engine_builder.server.errors import BusyError, StoppingError
 from engine_builder.server.keyed_lock import KeyedLock
 from engine_builder.server.metrics import Metrics
-from engine_builder.server.policy import admit_request
+from engine_builder.server.policy import admit_request, has_room
 from engine_builder.spec import Spec
 
 _MAX_ENDED_BUILDS = 1000
@@ -123,6 +123,11 @@ class BuildQueue:
     def _check_can_queue(self, spec: Spec) -> None:
         if self._config.no_build:
             raise CacheMissError(f"{spec.model} is not in the cache, and this server runs with --no-build.")
+        if not has_room(Store(self._config.cache_dir), self._config):
+            raise UnsupportedSystemError(
+                f"{spec.model} is not in the cache, which has reached this server's --max-cache.",
+                "Its operator can free some with trt-build gc.",
+            )
         if self._closed:
             raise StoppingError
         if self._count_active() >= self._config.max_builds + self._config.max_queue:

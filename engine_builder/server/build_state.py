@@ -34,8 +34,7 @@ class Build(Operation):
     def end(self, outcome: Engines | Error) -> None:
         """Record the build's engines or its error, and set the final status."""
         if isinstance(outcome, Error):
-            # The error is copied, because its traceback would keep the whole request in memory.
-            self.error = type(outcome)(str(outcome))
+            self.error = outcome.without_traceback()
             self.status = "cancelled" if isinstance(outcome, CancelledError) else "failed"
         else:
             self.engines = {part: engine_json(engine) for part, engine in outcome.items()}

@@ -13,12 +13,11 @@ from engine_builder.checkpoints.pipeline_index import read_pipeline_index
 from engine_builder.core.errors import Error
 from engine_builder.core.events import DISCARD
 from engine_builder.core.files import FileState, Memo
-from engine_builder.engine_cache import EngineCache
 from engine_builder.families.identity import Model
 from engine_builder.families.registry import FAMILIES
-from engine_builder.generation.any_model.signature import check_draws_images, read_signature
+from engine_builder.generation.family import FamilyModel, tuned_size
 from engine_builder.generation.parameters import Parameters
-from engine_builder.generation.selection import Selection, tuned_size
+from engine_builder.generation.signature import check_draws_images, read_signature
 from engine_builder.matrix.scan import ScannedFile, identify_path, model_paths_in
 from engine_builder.networks.shapes import Profile
 from engine_builder.options.sizes import Size
@@ -65,8 +64,6 @@ class _Rank(NamedTuple):
     """How well a plan suits a request. Lower is better, and an earlier field counts for more than a later one."""
 
     needs_another_size: bool
-    tokens_cut: int
-    is_quantized: bool
     is_swappable: bool
     distance_from_tuned_size: float
     negated_max_batch: int
@@ -124,55 +121,47 @@ class Catalogue:
             if not file.path.is_relative_to(folder.folder):
                 yield file.name, file.path
 
-    def find_cached_engines(
-        self, options: dict[str, Any], cache: EngineCache, selection: Selection, params: Parameters, size_is_fixed: bool
-    ) -> CachedEngines | None:
+    def find_cached_engines(self, model: FamilyModel, params: Parameters, size_is_fixed: bool) -> CachedEngines | None:
         """Find the cached engines that best serve a request which names a model and sets no build options.
 
         Unless ``size_is_fixed``, they may be for a size other than the one in ``params``, which is only a default.
         """
-        if options.keys() - set(Model.__struct_fields__):
+        if model.options.keys() - set(Model.__struct_fields__):
             return None
-        if time.monotonic() - self._plans_listed_at < _PLAN_LIST_SECONDS:
-            # The list may be out of date, so it is not yet a reason to settle for another size.
-            engines = self._best_engines(options, cache, selection, params, size_is_fixed=True)
-            if engines:
-                return engines
-        self._plans = _list_plans(cache.store)
+        # The list may be out of date, so it is not yet a reason to settle for another size.
+        is_recent = time.monotonic() - self._plans_listed_at < _PLAN_LIST_SECONDS
+        if is_recent and (engines := self._best_engines(model, params, size_is_fixed=True)):
+            return engines
+        self._plans = _list_plans(model.context.cache.store)
         self._plans_listed_at = time.monotonic()
-        return self._best_engines(options, cache, selection, params, size_is_fixed)
+        return self._best_engines(model, params, size_is_fixed)
 
-    def _best_engines(
-        self, options: dict[str, Any], cache: EngineCache, selection: Selection, params: Parameters, size_is_fixed: bool
-    ) -> CachedEngines | None:
+    def _best_engines(self, model: FamilyModel, params: Parameters, size_is_fixed: bool) -> CachedEngines | None:
         """Return the first candidate for which the cache has all of this model's parts."""
-        for candidate in self._ranked_candidates(selection, params, size_is_fixed):
+        for candidate in self._ranked_candidates(model, params, size_is_fixed):
             with contextlib.suppress(Error):
-                if cache.find(Spec(**(options | candidate.options)), DISCARD):
+                if model.context.cache.find(Spec(**(model.options | candidate.options)), DISCARD):
                     return candidate
         return None
 
-    def _ranked_candidates(self, selection: Selection, params: Parameters, size_is_fixed: bool) -> list[CachedEngines]:
-        """Return the options of the cached plans that have this model's denoiser architecture, with the best first."""
-        checkpoint = selection.checkpoint
-        denoiser = checkpoint.networks[checkpoint.family.DENOISER]
-        plans = [cached for cached in self._plans if cached.plan.network == denoiser]
-        # Counting tokens may load a tokenizer, so it is skipped if all the plans take the same length.
-        token_limits = {cached.plan.profiles[0]["tokens"].max for cached in plans}
-        tokens_needed = selection.tokens_needed([params]) if len(token_limits) > 1 else 0
-        sizes = params.sizes(checkpoint.side_step)
+    def _ranked_candidates(self, model: FamilyModel, params: Parameters, size_is_fixed: bool) -> list[CachedEngines]:
+        """Return the options of the cached plans that have this model's denoiser architecture, with the best first.
 
+        A plan in 8 bits draws another image, and a short one would cut the prompt, so neither is chosen unasked.
+        """
+        denoiser = model.checkpoint.networks[model.family.DENOISER]
+        plans = [cached for cached in self._plans if cached.plan.network == denoiser and not cached.plan.quantization]
+        tokens_needed = model.tokens_needed([params]) if plans else 0
+        sizes = params.sizes(model.side_step)
         ranked: dict[str, tuple[_Rank, CachedEngines]] = {}
         for plan, split_weights in plans:
-            takes_sizes = all(_distance_from_tuned_size(plan, size) < math.inf for size in sizes)
-            if size_is_fixed and not takes_sizes:
-                continue
             profile = plan.profiles[0]
+            takes_sizes = all(_distance_from_tuned_size(plan, size) < math.inf for size in sizes)
+            if (size_is_fixed and not takes_sizes) or tokens_needed > profile["tokens"].max:
+                continue
             size = params.size if takes_sizes else tuned_size(profile)
             rank = _Rank(
                 needs_another_size=not takes_sizes,
-                tokens_cut=max(0, tokens_needed - profile["tokens"].max),
-                is_quantized=bool(plan.quantization),
                 is_swappable=plan.swappable,
                 distance_from_tuned_size=_distance_from_tuned_size(plan, size),
                 negated_max_batch=-profile["batch"].max,
@@ -188,7 +177,7 @@ class Catalogue:
         options: dict[str, Any] = {
             "swappable": plan.swappable,
             "split_weights": split_weights if plan.swappable else None,
-            "precision": plan.quantization or plan.precision,
+            "precision": plan.precision,
             "backend": plan.target.backend,
             "ranges": [_size_range(profile) for profile in plan.profiles],
             "batch": math.ceil(first_profile["batch"].max / plan.network.ROWS_PER_IMAGE),

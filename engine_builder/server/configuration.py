@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine_builder.core.errors import InputError
+from engine_builder.core.units import parse_bytes
 from engine_builder.server.recipes import Recipe
 
 
@@ -35,6 +36,7 @@ class Configuration:
     batch: int = 8
     grace: float = 25
     build_memory: str | None = None
+    max_cache: str = "100GB"
 
     def __post_init__(self) -> None:
         if not (self.token or is_loopback(self.host)):
@@ -43,6 +45,7 @@ class Configuration:
             )
         if self.token and not all("!" <= character <= "~" for character in self.token):
             raise InputError("The token travels in a header, so it must be printable ASCII with no spaces.")
+        parse_bytes(self.max_cache, "--max-cache")
         if len(self.preload) > self.max_loaded:
             raise InputError(f"--preload names {len(self.preload)} models, so give --max-loaded {len(self.preload)}.")
         if self.models_dir and not os.path.isdir(self.models_dir):

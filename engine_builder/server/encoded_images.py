@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,13 @@ class EncodedImage:
         self.width, self.height = image.size
         self.info = image.info
 
+    def transparent_area(self) -> "EncodedImage | None":
+        """Return a mask of the pixels that are fully transparent, or None if there are none."""
+        try:
+            return EncodedImage(self._text, "mask", mask_is_transparency=True)
+        except InputError:
+            return None
+
     def decode(self) -> Image.Image:
         text = self._text
         if text.startswith("data:"):
@@ -42,21 +48,12 @@ class EncodedImage:
         return read_image(Path(self._field), mask=self._field == "mask", data=data, max_pixels=MAX_PIXELS)
 
 
-def convert_images(source: Any, convert: Callable[[Any, str], Any]) -> dict[str, Any]:
-    """Convert each image of a body or of its parameters, and return them by field. ``convert`` also gets its name."""
-    images = {}
-    for name in ("image", "mask", "ip_image"):
-        if (image := getattr(source, name)) is not None:
-            images[name] = convert(image, name)
-    if source.control_images:
-        images["control_images"] = [convert(image, "control_image") for image in source.control_images]
-    return images
-
-
 def with_images_decoded(params: Parameters) -> Parameters:
     """Return the parameters with a PIL image in the place of each encoded one."""
 
-    def decode(image: EncodedImage | Image.Image, name: str) -> Image.Image:
-        return image.decode() if isinstance(image, EncodedImage) else image
+    def decode(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(decode, value))
+        return value.decode() if isinstance(value, EncodedImage) else value
 
-    return dataclasses.replace(params, **convert_images(params, decode))
+    return dataclasses.replace(params, **{name: decode(value) for name, value in vars(params).items()})

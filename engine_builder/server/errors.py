@@ -16,6 +16,7 @@ from engine_builder.core.errors import (
     CancelledError,
     Error,
     InputError,
+    Remedy,
     UnsupportedSystemError,
     is_out_of_memory,
 )
@@ -35,8 +36,8 @@ class BusyError(Error):
 class StoppingError(Error):
     """The server is shutting down, and takes no more work."""
 
-    def __init__(self) -> None:
-        super().__init__("The server is stopping.")
+    def __init__(self, problem: str = "The server is stopping.", remedy: Remedy | str = "") -> None:
+        super().__init__(problem, remedy)
 
 
 class UnknownModelError(InputError):

@@ -9,10 +9,11 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from engine_builder.core.errors import CancelledError, DamagedEngineError, is_out_of_memory
+from engine_builder.bundle.read import BundleSource
+from engine_builder.core.errors import CacheMissError, CancelledError, DamagedEngineError, is_out_of_memory
 from engine_builder.core.events import Event, Reporter
-from engine_builder.generation.origin import Origin
-from engine_builder.generation.selection import Selection
+from engine_builder.generation.model import LoadedModel
+from engine_builder.generation.place import place
 from engine_builder.server.bodies import MAX_IMAGES, GenerateBody
 from engine_builder.server.build_queue import BuildQueue
 from engine_builder.server.catalogue import Catalogue
@@ -33,10 +34,8 @@ from engine_builder.server.metrics import Metrics
 from engine_builder.server.operation import POLL_SECONDS
 
 if TYPE_CHECKING:
-    from engine_builder.generation.any_model.loaded import LoadedPipeline
     from engine_builder.generation.previews import Previews
-    from engine_builder.generation.results import GenerationRun
-    from engine_builder.pipelines.loaded import Loaded
+    from engine_builder.runtime.timeline import Timeline
 
 T = TypeVar("T")
 _PRELOAD_RETRY_SECONDS = 1
@@ -69,15 +68,11 @@ def _previews(batch: Sequence[GenerationRequest]) -> "dict[int, Previews]":
     """Return the previews that the requests want, by their index in the batch."""
     from engine_builder.generation.previews import Previews
 
-    previews = {}
-    for index, request in enumerate(batch):
-        if not (request.generation and request.generation.previews_per_image):
-            continue
-        if isinstance(request.selection, Selection):
-            previews[index] = Previews(request.generation.previews_per_image, request.generation.add_preview)
-        else:
-            request.report.warn("partial_images does nothing for a model that runs in its stock pipeline.")
-    return previews
+    return {
+        index: Previews(generation.previews_per_image, generation.add_preview, request.report.warn)
+        for index, request in enumerate(batch)
+        if (generation := request.generation) and generation.previews_per_image
+    }
 
 
 class GenerationQueue:
@@ -89,7 +84,7 @@ class GenerationQueue:
         self._catalogue = catalogue
         self._metrics = metrics
         self._model_lock = KeyedLock()
-        self._loaded_models = LoadedModels(config.runtime, config.max_loaded)
+        self._loaded_models = LoadedModels(config.max_loaded)
         self._worker = concurrent.futures.ThreadPoolExecutor(1)
         self._image_checker = concurrent.futures.ThreadPoolExecutor(1)
         """Images are checked on one thread, because each thread keeps the memory of the largest that it decoded."""
@@ -167,11 +162,14 @@ class GenerationQueue:
                 return result
             except NeedsBuildError as miss:
                 build = await self._builds.submit(miss.spec)
+            except CacheMissError:  # A block's plan is missing, and may not be built.
+                self._metrics.misses.inc()
+                raise
             async for _, event in build.follow(report=report):
                 if event.kind not in ("warning", "note"):
                     report.send(event)
             if build.error:
-                raise type(build.error)(str(build.error)) from None
+                raise build.error.without_traceback() from None
             return await run(dataclasses.replace(request, result=concurrent.futures.Future()))
         except CancelledError:
             if self._stopping:
@@ -256,49 +254,44 @@ class GenerationQueue:
 
     def _warm_up(self, request: GenerationRequest) -> None:
         """Load a model. Block plans are found or built only as they are called, so such a model also draws once."""
-        selection = request.selection
-        if not isinstance(selection, Selection):
+        if self._load([request]).block_plans:
             self._draw([request])
-            return
-        params = selection.placeholder_parameters(request.params.size, 1, request.params.steps)
-        warm_up = dataclasses.replace(request, params=params)
-        self._load([warm_up])
-        if selection.placement.way == "offloaded":
-            self._draw([dataclasses.replace(request, params=dataclasses.replace(params, steps=1))])
 
-    def _load(self, batch: Sequence[GenerationRequest]) -> "tuple[Loaded | LoadedPipeline, Origin]":
-        """Return the batch's model in loaded form, and its description for the metadata of images."""
-        selection = batch[0].selection
-        if not isinstance(selection, Selection):
-            return self._loaded_models.load_pipeline(selection, batch[0].params, batch[0].report), selection.origin()
-        engines = selection.engines_for([request.params for request in batch])
+    def _load(self, batch: Sequence[GenerationRequest]) -> LoadedModel:
+        model = batch[0].model
+        placement = place(model, [request.params for request in batch], self._loaded_models)
         for request in batch[1:]:
-            selection.placement.explain(request.report)
+            placement.explain(request.report)
         try:
-            return self._loaded_models.load(engines, selection), selection.origin(engines)
+            return self._loaded_models.load(model, placement)
         except DamagedEngineError:
-            if selection.bundle:
+            if placement.engines is None or isinstance(placement.engines.source, BundleSource):
                 raise
             # A plan has been garbage-collected since it was found, or it was damaged and has been removed.
-            raise NeedsBuildError(engines.spec) from None
+            raise NeedsBuildError(placement.engines.spec) from None
 
-    def _draw(self, batch: Sequence[GenerationRequest]) -> "tuple[list[list[dict[str, Any]]], GenerationRun]":
-        """Return each request's images, and the run that timed them."""
-        from engine_builder.generation.results import GenerationRun
+    def _draw(self, batch: Sequence[GenerationRequest]) -> "tuple[list[list[dict[str, Any]]], Timeline]":
+        """Return each request's images, and their times."""
+        from engine_builder.generation.draw import draw
+        from engine_builder.generation.metadata import png_bytes
+        from engine_builder.runtime.timeline import Timeline
 
         for request in batch:
             request.report.check()
-        loaded, origin = self._load(batch)
-        run = GenerationRun(loaded, [(with_images_decoded(request.params), request.report) for request in batch])
+        loaded = self._load(batch)
+        timeline = Timeline(loaded.gpu)
+        requests = [(with_images_decoded(request.params), request.report) for request in batch]
         images_by_request: list[list[dict[str, Any]]] = [[] for _ in batch]
-        for request_index, picture, png in run.generate_pngs(origin, _batch_reporter(batch), _previews(batch)):
-            image = {"png": base64.b64encode(png).decode(), "prompt": picture.prompt, "seed": picture.seed}
-            images_by_request[request_index].append(image)
-        return images_by_request, run
+        for picture in draw(loaded, requests, timeline, _batch_reporter(batch), _previews(batch)):
+            png = base64.b64encode(png_bytes(picture, loaded)).decode()
+            images_by_request[picture.request_index].append(
+                {"png": png, "prompt": picture.prompt, "seed": picture.seed}
+            )
+        return images_by_request, timeline
 
     def _draw_with_enough_memory(
         self, batch: Sequence[GenerationRequest]
-    ) -> "tuple[list[list[dict[str, Any]]], GenerationRun]":
+    ) -> "tuple[list[list[dict[str, Any]]], Timeline]":
         """Draw the batch. If memory runs out while other models hold some, close those and draw it again."""
         try:
             return self._draw(batch)
@@ -309,12 +302,16 @@ class GenerationQueue:
 
     def _generate_images(self, batch: Sequence[GenerationRequest]) -> list[dict[str, Any]]:
         """Make the batch's images, and return one result for each request."""
-        images_by_request, run = self._draw_with_enough_memory(batch)
-        statistics: dict[str, Any] = run.timing_summary() | {"batched": len(batch)}
-        self._metrics.images.inc(sum(len(images) for images in images_by_request))
+        from engine_builder.generation.draw import timing_summary
+
+        images_by_request, timeline = self._draw_with_enough_memory(batch)
+        image_count = sum(len(images) for images in images_by_request)
+        statistics = timing_summary(timeline, image_count, self._config.runtime)
+        statistics["batched"] = len(batch)
+        self._metrics.images.inc(image_count)
         for part, seconds in statistics["seconds"].items():
             self._metrics.stage_seconds.labels(part, "generate").observe(seconds)
-        for part, times in run.timeline.samples().items():
+        for part, times in timeline.samples().items():
             self._metrics.calls.labels(part).inc(len(times))
         return [
             {"images": sorted(images, key=lambda image: image["seed"]), **statistics} for images in images_by_request

@@ -9,7 +9,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from engine_builder.server.bodies import GenerateBody, GenerationList, GenerationState, Images
+from engine_builder.server.bodies import GenerateBody, GenerationState, Images
 from engine_builder.server.errors import AsciiJsonResponse, as_ascii_json
 from engine_builder.server.generation_state import Generation
 from engine_builder.server.generations import ID_HEADER, Generations, cancelled_by_disconnect, log_fields
@@ -47,11 +47,6 @@ def generation_routes(generations: Generations) -> APIRouter:
         if generation.failure:
             return generation.failure.response(request.scope, headers)
         return AsciiJsonResponse(generation.state(), 202, headers | {"Location": f"/generations/{generation.id}"})
-
-    @router.get("/generations", response_model=GenerationList)
-    async def list_generations() -> Response:
-        """List the generations that are waiting or running, whichever route started them. The oldest comes first."""
-        return AsciiJsonResponse({"generations": [generation.state() for generation in generations.active()]})
 
     @router.get("/generations/{id}", response_model=GenerationState)
     async def get_generation(generation: Annotated[Generation, Depends(find_generation)]) -> Response:

@@ -38,12 +38,11 @@ class Generations:
     def start(self, body: GenerateBody, in_background: bool = False, previews_per_image: int = 0) -> Generation:
         """Start a generation. One that runs in the background has no client waiting, so its images are kept."""
         generation = Generation(body.id or secrets.token_hex(16), previews_per_image)
-        if earlier := self._generations.get(generation.id):
-            if earlier.active and not earlier.cancel.is_set():
-                raise InputError(f"A generation with the id {generation.id} is under way. Choose another id.")
-            self._forget(earlier)
+        earlier = self._generations.get(generation.id)
+        if earlier and earlier.active and not earlier.cancel.is_set():
+            raise InputError(f"A generation with the id {generation.id} is under way. Choose another id.")
         self._generations[generation.id] = generation
-        task = asyncio.create_task(self._run(body, generation, in_background))
+        task = asyncio.create_task(self._run(body, generation, in_background, earlier))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return generation
@@ -51,18 +50,23 @@ class Generations:
     def get(self, generation_id: str) -> Generation | None:
         return self._generations.get(generation_id)
 
-    def active(self) -> list[Generation]:
-        """List the generations that are waiting or running, with the oldest first."""
-        return [generation for generation in self._generations.values() if generation.active]
+    async def _run(
+        self, body: GenerateBody, generation: Generation, in_background: bool, earlier: Generation | None
+    ) -> None:
+        """Run a generation to its end. Nothing is raised, as one that never ended would hold its clients.
 
-    async def _run(self, body: GenerateBody, generation: Generation, in_background: bool) -> None:
-        """Run a generation to its end. Nothing is raised, as one that never ended would hold its clients."""
+        ``earlier`` had the same id. It keeps that id, and its images, if this one fails.
+        """
         try:
             generation.end(await self._queue.generate(body, generation))
         except Exception as error:
             if not isinstance(error, Error):
                 self._config.log({"generation": generation.id, "traceback": traceback.format_exc()})
             generation.end(error)
+        if earlier and (generation.status != "failed" or not earlier.result):
+            self._forget(earlier)
+        elif earlier and self._generations.get(generation.id) is generation:
+            self._generations[generation.id] = earlier
         self._metrics.generations.labels(generation.status).inc()
         if in_background:
             self._config.log(log_fields(generation) | {"status": generation.status})

@@ -25,6 +25,7 @@ _CLIENT_CLOSED_REQUEST = 499
 """A request that got no response is counted under this status."""
 _PUBLIC_PATHS = ("/health", "/ready", "/docs", "/openapi.json")
 """These need no token. They hold no data, and neither a health probe nor a browser's address bar sends one."""
+_PROXY_HEADERS = frozenset({"forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via"})
 _EDITS_PATH = "/v1/images/edits"
 _PATHS_WITH_IMAGES = ("/generate", "/generations", "/v1/images/generations", _EDITS_PATH)
 _AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:]+)\]|(?P<host>[a-z0-9.]+))(?::(?P<port>[0-9]{1,5}))?")
@@ -86,6 +87,8 @@ class Guard:
             if "origin" in headers and _loopback_port(headers["origin"].removeprefix("http://")) != port:
                 return Failure(403, "Requests from another Origin are refused.").response(scope)
         token = self._config.token
+        if not token and not _PROXY_HEADERS.isdisjoint(headers.keys()) and scope["path"] not in _PUBLIC_PATHS:
+            return Failure(403, "A request through a proxy needs a token, and this server has none.").response(scope)
         if token and not _has_token(headers, token) and scope["path"] not in _PUBLIC_PATHS:
             failure = Failure(401, "Send the header Authorization: Bearer TOKEN")
             return failure.response(scope, {"WWW-Authenticate": "Bearer"})

@@ -9,10 +9,12 @@ from typing import Any
 
 from engine_builder.addons.components import implied_image_encoder
 from engine_builder.cache.store import Store
+from engine_builder.cache.sweep import disk_size
 from engine_builder.checkpoints.hub import HUB_ID
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.core.files import Memo
+from engine_builder.core.units import parse_bytes
 from engine_builder.families.registry import FAMILIES
 from engine_builder.model.short_names import full_path, with_full_paths, with_missing_files
 from engine_builder.server.configuration import Configuration
@@ -71,6 +73,11 @@ def admit(options: Mapping[str, Any], config: Configuration, recipe: Recipe | No
     return _with_pinned_revision(admitted, config)
 
 
+def has_room(store: Store, config: Configuration) -> bool:
+    """Say whether clients may add to the cache. Nothing is deleted for them, unless the operator has set a limit."""
+    return store.standing_limit() is not None or disk_size(store.blobs) < parse_bytes(config.max_cache, "--max-cache")
+
+
 def _allowed_revisions(name: str, config: Configuration) -> list[str]:
     """Return the revision of each ``--allow-hub`` rule that matches a model. It is "" if the rule allows any."""
     names = [name]
@@ -91,7 +98,10 @@ def _with_pinned_revision(spec: Spec, config: Configuration) -> Spec:
     """
     if os.path.isabs(spec.model):
         return spec
-    pins = [revision for revision in _allowed_revisions(str(spec.model), config) if revision]
+    allowed = _allowed_revisions(str(spec.model), config)
+    if spec.revision and not allowed:  # Each revision of an alias would be another download.
+        raise InputError(f"This server has {spec.model} only at its usual revision, since no --allow-hub names it.")
+    pins = list(filter(None, allowed))
     if not pins:
         return spec
     if spec.revision is not None and spec.revision not in pins:

@@ -25,12 +25,12 @@ def remote_routes(store: Store, signer: Signer | None) -> APIRouter:
 
     @router.get("/entries/{group}/{key}.json")
     def manifest(group: _Digest, key: _Digest) -> Response:
-        """Return the manifest of a complete entry. It is signed if the server has a key."""
+        """Return the manifest of a complete entry. The server signs it only if it was built here."""
         with contextlib.suppress(DamageError):
             if entry := store.read(store.entries / group / f"{key}.json"):
                 store.check(entry)
                 store.record_use(key)
-                signature = signer.sign(entry) if signer else None
+                signature = signer.sign(entry) if signer and store.was_built_here(entry) else None
                 return Response(entry.encode(signature), media_type="application/json")
         raise HTTPException(404, "There is no such entry.")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine_builder.core.errors import Error, UnsupportedSystemError
+from engine_builder.core.errors import Error, UnsupportedSystemError, install_with
 from engine_builder.target.machine import (
     BACKEND_MODULES,
     Target,
@@ -103,7 +103,9 @@ def import_builder(target: Target) -> Any:
     except (ImportError, OSError, AttributeError) as error:
         builder = installed_builder(target.backend)
         command = install_command(target.backend, reinstall=True, cuda=builder.cuda if builder else None)
-        raise UnsupportedSystemError(f"{target.product} cannot be imported ({error}). Install it: {command}") from error
+        raise UnsupportedSystemError(
+            f"{target.product} cannot be imported ({error}).", install_with(command)
+        ) from error
     if version != target.version:
         raise UnsupportedSystemError(
             f"The plan is for {target.product} {target.version}, but {version} was imported from {module.__file__}. "

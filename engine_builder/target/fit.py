@@ -48,7 +48,7 @@ def check_plan_runs_on(target: Target, gpu: Gpu, any_driver: bool) -> None:
 def check_can_build(target: Target, device: int) -> None:
     """Check that the builder can use the GPU, if the plan is for that GPU alone. A portable plan needs none."""
     if target.gpu and (obstacle := find_obstacle(require_builder(target.backend), gpu_at(device))):
-        raise UnsupportedSystemError(f"{obstacle}\nTo build for other machines or for the CPU, add --backend rtx.")
+        raise UnsupportedSystemError(f"{obstacle}", "\nTo build for other machines or for the CPU, add --backend rtx.")
 
 
 def quantization_warning(target: Target, quantization: str | None) -> str | None:
@@ -56,7 +56,7 @@ def quantization_warning(target: Target, quantization: str | None) -> str | None
     if target.backend == "rtx" and quantization == "int8":
         return (
             "NVIDIA lists only weight-only INT8 for TensorRT-RTX, and this plan multiplies in INT8, "
-            "so it may fail on a GPU. If it does, use --precision fp8 on sm89 or later, or --backend tensorrt."
+            "so it may fail on a GPU. If it does, use FP8 on sm89 or later, or the standard edition of TensorRT."
         )
     return None
 
@@ -80,8 +80,8 @@ def gpu_to_run_on(index: int) -> Gpu:
     gpus = detect_gpus()
     if not gpus.devices:
         raise UnsupportedSystemError(
-            f"There is no GPU to run TensorRT plans on: {gpus.problem}. "
-            "To try the engines on the CPU, use --runtime onnx."
+            f"There is no GPU to run TensorRT plans on: {gpus.problem}.",
+            "To try the engines on the CPU, use --runtime onnx.",
         )
     gpu = gpu_at(index)
     builders = [installed_builder(backend) for backend in BACKEND_MODULES]

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from engine_builder.core.errors import UnsupportedSystemError
+from engine_builder.core.errors import UnsupportedSystemError, install_with, use_precision
 from engine_builder.options.precision import split_precision
 from engine_builder.spec import RTX_GPUS, Spec
 
@@ -242,7 +242,7 @@ def require_builder(backend: str) -> Builder:
     builder = installed_builder(backend)
     if builder is None or not builder.supported:
         problem = f"{builder.version} is not supported" if builder else "is not installed"
-        raise UnsupportedSystemError(f"{BACKEND_MODULES[backend]} {problem}. Install it: {install_command(backend)}")
+        raise UnsupportedSystemError(f"{BACKEND_MODULES[backend]} {problem}.", install_with(install_command(backend)))
     return builder
 
 
@@ -261,9 +261,7 @@ def choose_target(spec: Spec, stored_quantization: str | None = None) -> Target:
     quantization = stored_quantization or split_precision(spec.precision).quantization
     target = _choose_target(spec, quantization)
     if quantization == "int8" and target.backend == "rtx" and "sm75" in target.capabilities:
-        raise UnsupportedSystemError(
-            "TensorRT-RTX has no INT8 on Turing GPUs (sm75). Use --precision fp16, or build for a later GPU."
-        )
+        raise UnsupportedSystemError("TensorRT-RTX has no INT8 on Turing GPUs (sm75).", use_precision("fp16"))
     return target
 
 
@@ -277,7 +275,7 @@ def _choose_target(spec: Spec, quantization: str | None) -> Target:
             return tensorrt_target(gpu)
         if gpu.capability not in RTX_GPUS:
             raise UnsupportedSystemError(
-                unsupported_gpu_message(gpu) + " To build for other machines, name their GPUs: --gpu sm86,sm89"
+                unsupported_gpu_message(gpu), "To build for other machines, name their GPUs: --gpu sm86,sm89"
             )
         if spec.backend == "auto" and not spec.remote:
             return msgspec.structs.replace(
@@ -326,7 +324,7 @@ def gpu_at(index: int) -> Gpu:
     gpus = detect_gpus()
     if not gpus.devices:
         raise UnsupportedSystemError(
-            f"There is no GPU: {gpus.problem}. --backend rtx builds without one; trt-build doctor tells more."
+            f"There is no GPU: {gpus.problem}.", "--backend rtx builds without one; trt-build doctor tells more."
         )
     if index >= len(gpus.devices):
         listing = ", ".join(f"{number} ({gpu.name})" for number, gpu in enumerate(gpus.devices))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_builder.core.errors import InputError
+from engine_builder.core.errors import InputError, NumericsError, Remedy, use_precision
 from engine_builder.networks.dtypes import DTYPE_NAMES, ITEM_BYTES
 from engine_builder.weights.weight import Delta, Edit, Source, Weight, Weights, check_unchanged, sources_of
 
@@ -98,7 +98,7 @@ class WeightReader:
                 return np.require(self._decode(weight), numpy_type(DTYPE_NAMES[precision]), requirements)
         except FloatingPointError as error:
             raise InputError(
-                f"{weight.source}: {name} has values too large for {precision}. Use --precision fp32."
+                f"{weight.source}: {name} has values too large for {precision}.", use_precision("fp32")
             ) from error
         except (OSError, TypeError, ValueError) as error:
             check_unchanged({name: weight})
@@ -207,12 +207,12 @@ def describe_nan_weight(weights: Weights, read: Callable[[str, Weight], Array]) 
     return None
 
 
-def explain_nan(weights: Weights, precision: str) -> str:
+def nan_error(part: str, weights: Weights, precision: str) -> NumericsError:
     """Explain why a part has returned NaN. A type with more range is advised only where it can help."""
+    problem = f"{part} returned NaN or infinity in {precision}, which would give a black image."
     with contextlib.suppress(InputError):  # The files may be gone by now.
-        damage = describe_nan_weight(weights, WeightReader(precision))
-        if damage:
-            return damage
+        if damage := describe_nan_weight(weights, WeightReader(precision)):
+            return NumericsError(f"{problem} {damage}")
     if precision == "fp16":
-        return "Build with --precision bf16 or fp32, which have more range."
-    return "Its weights or inputs are damaged."
+        return NumericsError(problem, Remedy("Build with --precision bf16 or fp32, which have more range.", "bf16"))
+    return NumericsError(f"{problem} Its weights or inputs are damaged.")

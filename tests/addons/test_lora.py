@@ -31,7 +31,7 @@ def lora(tmp_path):
     ],
 )
 def test_names_are_read_as_typed(typed, expected):
-    assert parse_lora(typed) == expected
+    assert parse_lora(typed) == (*expected, expected[-1])[:3]
 
 
 @pytest.mark.parametrize("strength", ["0,8", "strong", "nan", ""])
@@ -141,10 +141,10 @@ def test_swaps_are_exact_and_touch_only_what_changes(built, lora, tmp_path):
         assert loaded.swap(loras=[other]) == {"text_encoder": 0, "unet": 4, "vae_decoder": 0, "vae_encoder": 0}
 
 
-def test_keys_that_match_no_layer_are_reported(model, lora):
+def test_a_lora_that_fits_only_in_part_is_refused(model, lora):
     stray = {f"lora_unet_nowhere.lora_{role}.weight": torch.ones(4, 4) for role in ("down", "up")}
     save_file({key: value.clone() for key, value in load_file(lora).items()} | stray, lora)
-    with pytest.warns(UserWarning, match="1 of its entries match no layer.*lora_unet_nowhere"):
+    with pytest.raises(eb.InputError, match="1 of its entries match no layer.*lora_unet_nowhere"):
         keys(model, loras=[lora])
     save_file(stray, lora)
     with pytest.raises(eb.InputError, match="lora_unet_nowhere, match no layer"):

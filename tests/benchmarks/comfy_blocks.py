@@ -73,7 +73,7 @@ def measure(name, checkout):
     options, captures, spec = run.OptionFilter(), Captures("block", DISCARD), Spec("block", gpu="sm120")
     blocks = [run.ComfyBlock(make_block(name), hardware, options) for _ in range(2)]
     with idle_gpu("sm120"):
-        plans = Plans(spec, Store(None), "tensorrt", True, DISCARD, insist=True)
+        plans = Plans(spec, Store(None), "tensorrt", "build", DISCARD, insist=True)
         shared = types.SimpleNamespace(progress=BuildProgress())
         sampling = types.SimpleNamespace(shared=shared, node_settings=NodeSettings(), show_progress=lambda: None)
         kind = Kind("", captures, plans, run._CAPTURE_LOCK, DISCARD)

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import functools
+import gc
 import itertools
+import time
 import os
 import random
 import types
@@ -323,6 +325,22 @@ def test_another_threads_change_during_a_capture_is_kept_and_counts(accelerate):
     result = model(STATES)
     assert settings.gain == 3.0 and relative_error(result, stack_of(block_code)(STATES)) < 1e-5
     assert calls_on_plans(handle) == 2
+
+
+def test_a_garbage_collection_is_not_taken_for_the_blocks_code(accelerate):
+    def callback(*_):
+        time.perf_counter()
+
+    model, twin = (stack_of(lambda block, x: x + block.linear(x)) for _ in "ab")
+    handle, thresholds = accelerate(model), gc.get_threshold()
+    gc.callbacks.append(callback)
+    gc.set_threshold(20)
+    try:
+        assert_same(model, twin)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+    assert calls_on_plans(handle) == 2 and gc.isenabled()
 
 
 def test_a_wrapper_around_an_offloaded_layer_is_seen(accelerate):

@@ -17,7 +17,7 @@ from engine_builder.core.files import no_memo
 from engine_builder.families.common.key_names import open_clip_name, vae_name
 from engine_builder.families.registry import FAMILIES
 from engine_builder.families.stable_diffusion.key_names import denoiser_name, part_weights
-from engine_builder.model.open import open_model
+from engine_builder.model.open import open_checkpoint
 from engine_builder.networks.controlnet import ControlNet
 from engine_builder.weights.arrays import WeightReader
 from engine_builder.weights.files import read_index
@@ -84,7 +84,7 @@ def full_shapes(alias, channels=4):
 
 
 def opened(model, **options):
-    return open_model(eb.Spec(model, **options), no_memo, with_weights=True, download=False)
+    return open_checkpoint(eb.Spec(model, **options), no_memo, with_weights=True, download=False)
 
 
 @pytest.mark.parametrize("alias", PREFIXES)

@@ -1,5 +1,6 @@
 """``generate`` and ``bench`` run a transformer of any family in its stock pipeline, on block plans."""
 
+import functools
 import json
 import shutil
 import threading
@@ -14,15 +15,14 @@ import engine_builder as eb
 from engine_builder.bench.records import read_records
 from engine_builder.core.errors import CancelledError
 from engine_builder.core.events import DISCARD, Reporter
-from engine_builder.engine_cache import EngineCache
-from engine_builder.families.identity import Lora
-from engine_builder.generation.choice import select_model
-from engine_builder.generation.placement import GpuMemory
-from engine_builder.generation.results import GenerationRun
+from engine_builder.generation.draw import draw
+from engine_builder.generation.load import load
+from engine_builder.generation.model import Placement
 from engine_builder.options.sizes import Size
+from engine_builder.runtime.timeline import Timeline
 from tests.support import generating
 from tests.support.command import run
-from tests.support.generating import ON_CPU, PROMPT, SMALL, stock, stock_image
+from tests.support.generating import ON_CPU, PROMPT, SMALL, opened, request, stock, stock_image
 from tests.support.other_pipelines import other_folder
 from tests.support.stages import stages_here
 from tests.support.stock import LEAST_PSNR, picture, psnr
@@ -61,7 +61,7 @@ def test_an_unnamed_family_draws_what_diffusers_draws(shared, generate, kind):
     expected = stock_image(pipe, negative_prompt="blurry")
     assert psnr(ours.image, expected) >= LEAST_PSNR
     assert psnr(ours.image, expected) > psnr(ours.image, stock_image(pipe)) + 20
-    assert "warning" not in ours.messages and ours.settings["engines"]
+    assert "warning" not in ours.messages and ours.settings["engines"], ours.messages
 
 
 @pytest.mark.slow
@@ -103,6 +103,8 @@ def test_an_image_goes_to_the_pipeline_that_diffusers_pairs_with_the_model(qwen,
         assert psnr(image, stock_image(pipe, seed, **arguments)) >= LEAST_PSNR
 
     command = json.loads(ours.images[1].info["trt-build"])["command"]
+    assert str(qwen.parent) not in ours.images[1].info["trt-build"]
+    (tmp_path / qwen.name).symlink_to(qwen)
     with stages_here():
         run(*command[1:], "--out=again.png", "--cache-dir", qwen.parent / "cache", cwd=tmp_path)
     assert psnr(Image.open(tmp_path / "again.png"), ours.images[1]) >= 60
@@ -132,7 +134,10 @@ def test_a_model_that_repaints_needs_a_step_and_is_not_passed_off_as_kontext(sha
     for model in (folder_of(shared, "dev"), tmp_path / "flux1-Kontext-dev"):
         messages = generate(model, *ON_CPU, "--image=start.png", "--size=64", "--steps=1", status=2).messages
         assert "leave at least one of the 1 steps" in messages
-        assert ("will not follow an instruction" in messages) == ("Kontext" in model.name)
+    assert (
+        "would not follow an instruction"
+        in generate(model, *ON_CPU, "--image=start.png", "--size=64", status=2).messages
+    )
 
 
 @pytest.mark.slow
@@ -153,8 +158,9 @@ def test_a_modular_pipeline_draws_too(shared, generate, tmp_path):
     [
         ("z-image", ["--true-cfg-scale=2"], "--true-cfg-scale does not apply to ZImagePipeline"),
         ("z-image", ["--clip-skip=1"], "--clip-skip does not apply"),
-        ("z-image", ["--scheduler=euler"], "--scheduler does not apply"),
-        ("z-image", ["--upscale=2"], "--upscale does not apply"),
+        ("z-image", ["--scheduler=ddim"], "diffusers has no ddim for a flow-matching model"),
+        ("krea-2", ["--upscale=2"], "--upscale does not apply"),
+        ("z-image", ["--image=start.png", "--image=start.png"], "starts from one image"),
         ("z-image", ["--control-image=start.png"], "--control-image does not apply"),
         ("z-image", ["--ip-image=start.png"], "--ip-image does not apply"),
         ("z-image", ["--vae=start.png"], "--vae does not apply"),
@@ -186,23 +192,20 @@ def test_a_missing_weight_is_refused_and_not_made_up(qwen, generate, tmp_path):
 
 
 class Drawing:
-    """One loaded Qwen-Image, used as the service uses it."""
+    """One loaded model, used as the service uses it."""
 
-    def __init__(self, folder, cache):
-        options = {"model": str(folder), "precision": "fp32"}
-        self.selection = select_model(None, options, "onnx", EngineCache(cache), True, DISCARD)
-        self.loaded = self.selection.load(self.selection.placeholder_parameters(Size(96, 64), 1, 3), GpuMemory())
+    def __init__(self, folder, cache, precision="fp32"):
+        self._open = functools.partial(opened, folder, cache, precision=precision)
+        self.loaded = load(self._open(), Placement())
 
-    def __call__(self, progress=DISCARD, **changes):
+    def __call__(self, progress=DISCARD, loras=(), **changes):
         """Return the image and the warnings."""
         events = []
-        self.selection._report = warnings = Reporter(events.append)
-        params = self.selection.placeholder_parameters(Size(96, 64), count=1, steps=3)
-        params = type(params)(**{"prompts": [PROMPT], "size": params.size, "steps": 3, "seed": 5} | changes)
-        params = self.selection.with_model_defaults(params, {"size", "steps", *changes} - {"pasted_settings"})
+        model = self._open(report=Reporter(events.append), loras=loras)
+        params = request(model, **{"prompts": [PROMPT], "size": Size(96, 64), "steps": 3, "seed": 5} | changes)
+        assert self.loaded.switch_to(model, Placement())
         with stages_here():
-            pngs = GenerationRun(self.loaded, [(params, warnings)]).generate_pngs(self.selection.origin(), progress)
-            ((_, drawn, _),) = pngs
+            (drawn,) = draw(self.loaded, [(params, model.context.report)], Timeline(None), progress)
         return drawn.image, " ".join(event.message for event in events if event.kind == "warning")
 
 
@@ -216,12 +219,12 @@ def drawing(qwen, shared):
 @pytest.mark.parametrize(
     ("changes", "warning"),
     [
-        ({"guidance": 4.0}, "--guidance did nothing"),
-        ({"negative_prompt": "fog", "true_cfg_scale": 1.0}, "--negative-prompt did nothing"),
+        ({"guidance": 4.0}, "--guidance does nothing"),
+        ({"negative_prompt": "fog", "true_cfg_scale": 1.0}, "--negative-prompt does nothing"),
         ({"size": Size(104, 72)}, "drew 96x64 in place of 104x72"),
         ({"prompts": ["a (red:1.4) fox"]}, "takes no weights"),
         ({"prompts": ["fox " * 200]}, "longer than the 512 tokens"),
-        ({"pasted_settings": {"Sampler": "Euler a"}}, "not used: Sampler"),
+        ({"pasted_settings": {"Sampler": "Euler a"}}, 'Sampler: Euler a" is not used'),
     ],
 )
 def test_an_option_that_the_pipeline_takes_and_ignores_is_warned_of(drawing, changes, warning):
@@ -247,22 +250,67 @@ def test_one_loaded_model_serves_every_lora_and_strength(drawing, qwen, tmp_path
     files = {name: write_lora(tmp_path / f"{name}.safetensors", theirs.transformer, name) for name in "ab"}
     for name, path in files.items():
         theirs.load_lora_weights(path, adapter_name=name)
+    keys = drawing.loaded.plan_keys()
     for strengths in ({"a": 1.0}, {"a": 2.0}, {"b": 1.5}, {"a": 0.5, "b": 1.0}):
-        drawing.loaded.use_loras([Lora(str(files[name]), value) for name, value in strengths.items()], DISCARD)
         theirs.set_adapters(list(strengths), list(strengths.values()))
-        image, warnings = drawing()
+        image, warnings = drawing(loras=[(files[name], value) for name, value in strengths.items()])
         assert psnr(image, stock_image(theirs)) >= 60 > psnr(image, plain) and not warnings
+    assert drawing.loaded.plan_keys() == keys
 
     foreign = write_peft(tmp_path / "foreign.safetensors", lora_of({"blocks.0.other.weight": (32, 32)}))
-    with pytest.raises(eb.InputError, match=r"foreign\.safetensors is not a LoRA that"):
-        drawing.loaded.use_loras([Lora(str(foreign))], DISCARD)
+    with pytest.raises(eb.InputError, match=r"foreign\.safetensors is a LoRA whose keys"):
+        drawing(loras=[foreign])
     shapes = {"transformer_blocks.0.attn.to_q.weight": (32, 32), "transformer_blocks.9.attn.to_q.weight": (32, 32)}
-    deeper = write_peft(tmp_path / "deeper.safetensors", lora_of(shapes))
-    events = []
-    drawing.loaded.use_loras([Lora(str(deeper))], Reporter(events.append))
-    assert "Only 1 of the 2 layers" in events[0].message
-    drawing.loaded.use_loras([], DISCARD)
+    with pytest.raises(eb.InputError, match="fits only in part"):
+        drawing(loras=[write_peft(tmp_path / "deeper.safetensors", lora_of(shapes))])
     assert drawing()[0] == plain
+
+
+def test_a_sampler_and_a_hires_fix_do_what_they_do_in_diffusers(drawing, qwen):
+    theirs = stock(qwen)
+    theirs.scheduler = type(theirs.scheduler).from_config(theirs.scheduler.config, use_karras_sigmas=True)
+    image, _ = drawing(scheduler="Euler Karras")
+    assert psnr(image, stock_image(theirs)) >= 60 > psnr(image, drawing()[0])
+    assert psnr(drawing(scheduler="dpm++2m", steps=30)[0], drawing(steps=120)[0]) > psnr(
+        drawing(steps=30)[0], drawing(steps=120)[0]
+    )
+
+    generator = torch.Generator().manual_seed(5)
+    settings = {"prompt": PROMPT, "num_inference_steps": 4, "generator": generator}
+    first = stock(qwen)(width=96, height=64, **settings).images[0].resize((192, 128), Image.Resampling.LANCZOS)
+    repaint = stock(qwen, diffusers.QwenImageImg2ImgPipeline)
+    expected = repaint(image=first, width=192, height=128, strength=0.5, **settings).images[0]
+    assert psnr(drawing(upscale=2, steps=4)[0], expected) >= LEAST_PSNR
+
+
+def test_a_scaled_fp8_file_keeps_its_scales(qwen, shared, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "scaled")
+    path = folder / "transformer/diffusion_pytorch_model.safetensors"
+    tensors, theirs = {name: value.clone() for name, value in load_file(path).items()}, stock(qwen)
+    for name in [name for name in tensors if ".attn.to_" in name and name.endswith("weight")]:
+        scale = tensors[name].abs().max() / 448
+        tensors |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+        theirs.transformer.get_parameter(name).data = tensors[name].float() * scale
+    save_file(tensors, path)
+    assert psnr(Drawing(folder, shared / "cache")()[0], stock_image(theirs)) >= 60
+
+
+@pytest.mark.slow
+def test_a_model_that_takes_several_references_gets_them_all(shared, generate, tmp_path):
+    folder, references = folder_of(shared, "klein"), [picture(), picture().rotate(90)]
+    for name, image in zip("ab", references, strict=True):
+        image.save(tmp_path / f"{name}.png")
+    ours = generate(folder, *SMALL, *ON_CPU, "--image=a.png", "--image=b.png")
+    assert psnr(ours.image, stock_image(stock(folder), image=references)) >= 60
+    assert psnr(ours.image, stock_image(stock(folder), image=references[1])) < 60
+
+
+def test_kontext_keeps_the_shape_of_its_picture(shared, tmp_path):
+    folder = shutil.copytree(folder_of(shared, "dev"), tmp_path / "editor")
+    edit_index(folder, _class_name="FluxKontextPipeline")
+    model = opened(folder, has_image=True)
+    params = request(model, prompts=[PROMPT], image=Image.new("RGB", (300, 600)))
+    assert params.size == (720, 1440) and model.passes("size", params)
 
 
 def test_nan_is_an_error_and_not_a_black_image(drawing):

@@ -6,38 +6,32 @@ import torch
 from PIL import Image
 
 import engine_builder as eb
-from engine_builder.core.events import Reporter
+from engine_builder.core.events import DISCARD, Reporter
+from engine_builder.engine_cache import EngineCache
 from engine_builder.families.family import Checkpoint
 from engine_builder.families.registry import FAMILIES
-from engine_builder.generation.generator import ImageGenerator, generate
+from engine_builder.generation.draw import draw
+from engine_builder.generation.family import FamilyModel
 from engine_builder.generation.images import read_image
-from engine_builder.generation.parameters import Parameters
+from engine_builder.generation.loaded_family import LoadedFamily
+from engine_builder.generation.model import Context, Placement
 from engine_builder.options.sizes import Size
 from engine_builder.runtime.timeline import Timeline
 from tests.support.command import run, run_json, run_process
+from tests.support.generating import request
 from tests.support.stock import HEIGHT, LEAST_PSNR, WIDTH, arguments, mask, picture, psnr, stock_pipeline
 
 
+def as_loaded_model(engines):
+    model = FamilyModel(vars(engines.spec), Context(EngineCache(None), engines.runtime, DISCARD))
+    return LoadedFamily(model, Placement(), engines)
+
+
 def make(loaded, events=None, **changes):
-    order = Parameters(
-        **{
-            "prompts": ["a red barn"],
-            "negative_prompt": "fog",
-            "size": Size(WIDTH, HEIGHT),
-            "steps": 4,
-            "seed": 1,
-            **changes,
-        }
-    )
-    return [
-        made.image
-        for made in generate(
-            ImageGenerator.from_loaded(loaded),
-            order,
-            Timeline(None),
-            Reporter(None if events is None else events.append),
-        )
-    ]
+    usual = {"prompts": ["a red barn"], "negative_prompt": "fog", "size": Size(WIDTH, HEIGHT), "steps": 4, "seed": 1}
+    report = Reporter(None if events is None else events.append)
+    loaded = loaded if isinstance(loaded, LoadedFamily) else as_loaded_model(loaded)
+    return [made.image for made in draw(loaded, [(request(**usual | changes), report)], Timeline(None), report)]
 
 
 def published(alias):

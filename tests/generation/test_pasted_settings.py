@@ -10,7 +10,7 @@ from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.pasted_settings import apply_pasted_settings
 from engine_builder.generation.tags import resolve_prompt_tags
 from engine_builder.options.sizes import Size
-from tests.generation.test_generate import published
+from tests.support.generating import opened
 from tests.support.stock import picture
 
 PASTED = "a barn,\nat dusk\nNegative prompt: blurry\nSteps: 20, Sampler: Euler, Seed: 42, Size: 896x1152"
@@ -19,11 +19,11 @@ READ = {"negative_prompt": "blurry", "steps": 20, "scheduler": "Euler", "seed": 
 
 def paste(text, alias="sdxl", **given):
     """Return the fields that pasting changed, other than the prompt, along with the prompt and the warnings."""
-    before = Parameters(**{"prompts": [text], "size": Size(64, 64)} | given)
+    before = Parameters(**{"prompts": [text], "size": Size(64, 64)} | given, given=frozenset(given))
     events = []
     _, params = resolve_prompt_tags({}, before, [])
-    params = apply_pasted_settings(published(alias), params, given, Reporter(events.append))
-    names = {field.name for field in dataclasses.fields(params)} - {"prompts", "pasted_settings"}
+    params = apply_pasted_settings(opened(alias), params, Reporter(events.append))
+    names = {field.name for field in dataclasses.fields(params)} - {"prompts", "pasted_settings", "given"}
     changes = {name: getattr(params, name) for name in names if getattr(params, name) != getattr(before, name)}
     return changes, params.prompts[0], [event.message for event in events]
 

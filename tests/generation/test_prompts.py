@@ -1,6 +1,5 @@
 """Prompts, samplers and seeds as people paste them."""
 
-import dataclasses
 from pathlib import Path
 
 import compel
@@ -14,16 +13,15 @@ from safetensors.torch import save_file
 import engine_builder as eb
 from engine_builder.families.prompts import CHUNKED_SYNTAX, PLAIN_SYNTAX, WEIGHTED_SYNTAX
 from engine_builder.families.registry import FAMILIES
-from engine_builder.generation.generator import ImageGenerator, check_parameters, generate
 from engine_builder.generation.ignored_options import ignored_option_warnings
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.tags import resolve_prompt_tags, untagged_embedding_warnings
 from engine_builder.networks.shapes import Range
 from engine_builder.options.sizes import Size
 from engine_builder.pipelines.schedulers import check_steps, make_scheduler
-from engine_builder.runtime.timeline import Timeline
-from tests.generation.test_generate import make, published
+from tests.generation.test_generate import as_loaded_model, make
 from tests.support.command import run_here
+from tests.support.generating import opened, request
 from tests.support.models import lora_pairs, write_kohya
 from tests.support.stock import LEAST_PSNR, arguments, psnr, stock_pipeline
 
@@ -59,8 +57,8 @@ def test_brackets_may_nest_to_any_depth():
 @pytest.mark.parametrize("prompt", ["(a:99999999)", "(a:nan)", "(a:-inf)", "(" * 2500 + "a" + ")" * 2500])
 def test_a_weight_that_would_overflow_is_refused_before_any_build(prompt):
     with pytest.raises(eb.InputError, match=r"gives 'a' a weight of .*, and weights are from -100 to 100"):
-        check_parameters(published("sd15"), Parameters(prompts=["b"], negative_prompt=prompt, size=Size(64, 64)))
-    check_parameters(published("sd15"), Parameters(prompts=[prompt], size=Size(64, 64), literal=True))
+        opened("sd15").check(Parameters(prompts=["b"], negative_prompt=prompt, size=Size(64, 64)))
+    opened("sd15").check(Parameters(prompts=[prompt], size=Size(64, 64), literal=True))
 
 
 @pytest.mark.parametrize(
@@ -75,17 +73,16 @@ def test_a_weight_that_would_overflow_is_refused_before_any_build(prompt):
     ],
 )
 def test_what_a_family_does_not_read_is_warned_of(alias, changes, message):
-    params = Parameters(**{"prompts": ["a"], "size": Size(64, 64), "guidance": 1} | changes)
-    (warning,) = ignored_option_warnings(published(alias), params)
+    params = request(**{"prompts": ["a"], "size": Size(64, 64), "guidance": 1} | changes)
+    (warning,) = ignored_option_warnings(opened(alias), params)
     assert message in warning
 
 
 def test_longer_plans_draw_the_same_image_for_a_short_prompt(built):
     with built(tokens=154, exact=True).load("onnx") as loaded:
-        generator = dataclasses.replace(ImageGenerator.from_loaded(loaded), tokens=Range(154, 154, 154))
-        params = Parameters(prompts=["a red barn"], negative_prompt="fog", size=Size(104, 72), steps=4, seed=1)
-        (padded,) = generate(generator, params, Timeline(None))
-        assert psnr(padded.image, make(loaded)[0]) >= LEAST_PSNR
+        padded = as_loaded_model(loaded)
+        padded.tokens = Range(154, 154, 154)
+        assert psnr(make(padded)[0], make(loaded)[0]) >= LEAST_PSNR
 
 
 def test_a_weight_does_what_it_does_in_compel(built, model):

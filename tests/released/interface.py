@@ -83,10 +83,7 @@ def weight_inputs(label, bundle, cache):
 def flags():
     for name in commands.list_commands(None):
         for option in commands.get_command(None, name).params:
-            if option.param_type_name == "option":
-                default = f" = {option.default!r}" if isinstance(option.default, str | float | int) else ""
-                traits = [trait for trait in ("is_flag", "multiple", "required") if getattr(option, trait)]
-                yield from (f"trt-build {name} {flag}{default} {traits}" for flag in option.opts)
+            yield from (f"trt-build {name} {flag}" for flag in option.opts if flag.startswith("-"))
 
 
 def fields(label, value):

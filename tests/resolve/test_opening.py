@@ -27,7 +27,7 @@ def test_generate_opens_the_model_and_matches_its_lora_once(built, shared, model
     write_kohya(tmp_path / "film.safetensors", lora_pairs())
     let_files_settle()
     options = ("--swappable", "--gpu", "sm89", "--cache-dir", shared / "cache", "--no-build", "--runtime", "onnx")
-    with spy(opener, "open_model") as opened, spy(add_ons, "with_loras") as matched:
+    with spy(opener, "open_checkpoint") as opened, spy(add_ons, "with_loras") as matched:
         run("generate", model, "--prompt", "a <lora:film>", "--size", 64, "--steps", 1, *options, cwd=tmp_path)
     assert (opened.call_count, matched.call_count) == (1, 1)
 
@@ -49,7 +49,7 @@ def test_loading_repeats_the_warnings_of_a_model_that_is_open_already(built, sha
     let_files_settle()
     spec = small_spec(model, swappable=True, loras=[tmp_path / "stray.safetensors"])
     engines = eb.find(spec, shared / "cache", on_event=lambda event: None)
-    with spy(opener, "open_model") as opened, pytest.warns(UserWarning, match="match no layer"):
+    with spy(opener, "open_checkpoint") as opened, pytest.warns(UserWarning, match="match no layer"):
         engines.load("onnx").close()
     assert opened.call_count == 0
 

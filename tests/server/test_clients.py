@@ -259,13 +259,46 @@ def test_a_generation_is_followed_by_its_id(service):
     assert "id" in service.refusal("/generations", 422, **ORDER, id="../a")
 
 
+def test_a_refused_request_does_not_erase_the_result_that_has_its_id(service):
+    done = list(service.events(service.post("/generations", **ORDER, id="kept"), "generations"))[-1]
+    service.refusal("/generations", 400, **ORDER | {"steps": 501}, id="kept")
+    assert done["result"] and state_of(service, "kept")["result"] == done["result"]
+
+
+def test_a_transparent_image_with_no_mask_is_its_own_mask(client):
+    image = picture().convert("RGBA")
+    image.paste((0, 0, 0, 0), (0, 0, 32, 32))
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    order = {"model": ORDER["model"], "prompt": "a door", "extra_body": {"steps": 2, "seed": 1, "gpu": "sm89"}}
+    png = ("image.png", file.getvalue())
+    alone, masked = (client.images.edit(image=png, **order | more).data[0] for more in ({}, {"mask": png}))
+    assert decoded(alone.b64_json).tobytes() == decoded(masked.b64_json).tobytes()
+
+
+def test_a_form_that_is_cut_inside_its_mask_is_refused(service):
+    file = io.BytesIO()
+    picture().save(file, "PNG")
+    files = {"image": ("a.png", file.getvalue()), "mask": ("b.png", file.getvalue())}
+    whole = service.http.build_request("POST", "/v1/images/edits", data={"prompt": "a", "model": ORDER["model"]}, files=files)
+    headers = {"Content-Type": whole.headers["Content-Type"]}
+    response = service.http.post("/v1/images/edits", content=whole.read()[:-200], headers=headers)
+    assert response.status_code == 400 and "cut off" in response.text
+
+
+def test_a_request_through_a_proxy_needs_a_token(service):
+    assert service.http.get("/models", headers={"X-Forwarded-For": "127.0.0.2"}).status_code == 403
+    assert service.http.get("/health", headers={"X-Forwarded-For": "127.0.0.2"}).status_code == 200
+
+
 def test_cancelling_frees_the_queue_and_spares_the_rest_of_a_batch(service, client):
     images_before = service.metric("images_total")
     running = start_long(service)
     assert "under way" in service.refusal("/generate", 400, **ORDER, id=running)
     order = ORDER | {"steps": 40}
     kept, dropped, waiting = (service.post("/generations", **order | {"seed": seed}) for seed in (1, 2, 3))
-    listed = service.http.get("/generations").json()["generations"]
+    assert service.http.get("/generations").status_code == 405  # No client sees another's ids.
+    listed = [state_of(service, name) for name in (running, kept["id"], dropped["id"], waiting["id"])]
     assert [state["status"] for state in listed] == ["running", "queued", "queued", "queued"]
     error = refusal(openai.RateLimitError, generate, client)
     assert error.response.headers["Retry-After"] and error.code == "rate_limit_exceeded"
@@ -399,9 +432,9 @@ def test_an_unnamed_family_is_loaded_once_for_every_lora_and_strength(client, se
     wrong_lora = {"loras": ["loras/grain.safetensors"]}
     assert "grain" in refusal(openai.BadRequestError, draw_other, client, "z-image", wrong_lora).message
     assert "--clip-skip" in refusal(openai.BadRequestError, draw_other, client, "z-image", {"clip_skip": 1}).message
-    (event,) = draw_other(client, "z-image", stream=True, partial_images=1)
+    preview, event = draw_other(client, "z-image", stream=True, partial_images=1)
     assert decoded(event.b64_json).tobytes() == decoded(plain.data[0].b64_json).tobytes()
-    assert "partial_images" in event.warnings[0] and "load" not in stages_of(event)
+    assert preview.partial_image_index == 0 and not event.warnings and "load" not in stages_of(event)
 
 
 def test_stopping_drains_a_stream_and_refuses_new_work(client, service):

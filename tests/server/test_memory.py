@@ -13,8 +13,15 @@ from PIL import Image
 
 import engine_builder as eb
 from engine_builder.cache.store import Store
+from engine_builder.core.events import DISCARD
+from engine_builder.engine_cache import EngineCache
+from engine_builder.generation import draw
 from engine_builder.generation.images import read_image
-from engine_builder.generation.results import GenerationRun
+from engine_builder.generation.model import Context
+from engine_builder.generation.open import open_model
+from engine_builder.generation.parameters import Parameters
+from engine_builder.generation.place import place
+from engine_builder.options.sizes import Size
 from engine_builder.server.bodies import GenerateBody
 from engine_builder.server.build_queue import BuildQueue
 from engine_builder.server.catalogue import Catalogue
@@ -40,18 +47,23 @@ def test_a_swappable_bundle_is_loaded_once_for_all_strengths(built, model, make_
     lora = write_kohya(tmp_path / "a.safetensors", lora_pairs(parts=["unet"]))
     theirs = stock_pipeline(model)
     theirs.load_lora_weights(lora, adapter_name="a")
-    models = LoadedModels("onnx", max_loaded=4)
-    first = models.load(eb.open_bundle(bundle))
+    models = LoadedModels(max_loaded=4)
+
+    def load(weights_from=None, **options):
+        opened = open_model({"model": bundle, **options}, Context(EngineCache(None), "onnx", DISCARD), weights_from)
+        return models.load(opened, place(opened, [Parameters(prompts=["a"], size=Size(32, 32))])).engines
+
+    first = load()
     for strength in (0.8, 0.3):
-        assert models.load(eb.open_bundle(bundle, loras=[(lora, strength)])) is first
+        assert load(loras=[(lora, strength)]) is first
         theirs.set_adapters("a", strength)
         assert agreement(first.pipeline(), theirs, **SMALL) >= LEAST_PSNR
 
     other = make_model(seed=1)
-    assert models.load(eb.open_bundle(bundle, other)) is first and first.spec.model == str(other)
+    assert load(other) is first and first.spec.model == str(other)
     shutil.rmtree(bundle)
     eb.write_bundle(built(other, swappable=True), bundle)
-    replaced = models.load(eb.open_bundle(bundle))
+    replaced = load()
     assert replaced is not first and len(models) == 1
     assert agreement(replaced.pipeline(), stock_pipeline(other), **SMALL) >= LEAST_PSNR
     models.close()
@@ -88,15 +100,15 @@ def test_other_models_are_closed_when_memory_runs_out(built, shared, models, mon
     built()
     built(swappable=True)
     request = {"model": "my model", "prompts": ["a barn"], "size": 32, "steps": 1, "seed": 1, "gpu": "sm89"}
-    generate_pngs = GenerationRun.generate_pngs
+    own_draw = draw.draw
     failures = []
 
     def fail_or_generate(*args):
         if failures:
             raise failures.pop()
-        return generate_pngs(*args)
+        return own_draw(*args)
 
-    monkeypatch.setattr(GenerationRun, "generate_pngs", fail_or_generate)
+    monkeypatch.setattr(draw, "draw", fail_or_generate)
     with generation_queue(configuration(models, cache_dir=shared / "cache", max_loaded=2)) as serve:
         first = serve(**request)
         assert serve(**request, swappable=True)["models"] == 2

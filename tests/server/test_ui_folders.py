@@ -103,7 +103,7 @@ def test_a_tag_learns_no_name_from_outside(tmp_path):
 
 def test_a_default_value_cannot_undo_a_recipes_option_unnoticed(tmp_path):
     recipe = Recipe("fast", {"model": "sd15", "swappable": True, "vae": "mine"})
-    assert recipe.apply_to(SpecBody(model="fast", vae=None, static=False).options(recipe)) == recipe.options
+    assert recipe.apply_to(SpecBody(model="fast", vae=None).options()) == recipe.options
     config = configuration(tmp_path, recipes={"fast": recipe})
     with generation_queue(config) as generate, pytest.raises(eb.InputError, match="decides its swappable"):
         generate(model="fast", prompts=["a barn"], swappable=False)

@@ -9,7 +9,7 @@ from transformers import CLIPTextModel
 
 import engine_builder as eb
 from engine_builder.core.files import no_memo
-from engine_builder.model.open import open_model
+from engine_builder.model.open import open_checkpoint
 from engine_builder.networks.dtypes import DTYPE_NAMES
 from engine_builder.stages.compile import as_initializers
 from engine_builder.weights.arrays import WeightReader
@@ -59,7 +59,7 @@ def example(tensor, axes):
 def test_the_graph_matches_torch(built, model, part, precision):
     engine = built(precision=precision, parts=part)[part]
     weights, read = (
-        open_model(eb.Spec(model), no_memo, with_weights=True, download=False).weights[part],
+        open_checkpoint(eb.Spec(model), no_memo, with_weights=True, download=False).weights[part],
         WeightReader(precision, mapped=True),
     )
     values = [ort.OrtValue.ortvalue_from_numpy(read(name, weight)) for name, weight in weights.items()]

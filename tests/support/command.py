@@ -36,8 +36,8 @@ def run_process(*args, status=0, **settings):
 
 @contextlib.contextmanager
 def keeping_our_settings():
-    """Stop a command from changing the signal handlers, logging and warning filters of the test's process."""
-    with warnings.catch_warnings(), mock.patch("logging.disable"), mock.patch("signal.signal"):
+    """Stop a command from changing the signal handlers of the test's process, and give it a user's warning filters."""
+    with warnings.catch_warnings(action="default"), mock.patch("signal.signal"):
         yield
 
 

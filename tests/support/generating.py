@@ -7,6 +7,11 @@ import diffusers
 import torch
 from PIL import Image
 
+from engine_builder.core.events import DISCARD
+from engine_builder.engine_cache import EngineCache
+from engine_builder.generation.model import Context
+from engine_builder.generation.open import open_model, with_defaults
+from engine_builder.generation.parameters import Parameters
 from tests.support.command import run
 from tests.support.stages import stages_here
 
@@ -37,6 +42,17 @@ def generate(model, cache, folder, *options, status=0):
         result = run(*words, status=status, cwd=folder)
     saved = json.loads(result.stdout.splitlines()[-1]).get("images", ())
     return Generated([Image.open(folder / image["path"]).copy() for image in saved], result.stderr + result.stdout)
+
+
+def opened(model, cache=None, runtime="onnx", report=DISCARD, build=True, has_image=False, **options):
+    context = Context(EngineCache(cache), runtime, report, build)
+    return open_model({"model": str(model), **options}, context, has_image=has_image)
+
+
+def request(model=None, **fields):
+    """Return parameters in which these fields are the user's own, and the others the model's."""
+    params = Parameters(given=frozenset(fields), **fields)
+    return with_defaults(model, params) if model else params
 
 
 def stock(folder, cls=diffusers.DiffusionPipeline, dtype=torch.float32):

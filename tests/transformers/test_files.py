@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import engine_builder as eb
 from engine_builder.families.registry import FAMILIES
-from engine_builder.model.open import open_model
+from engine_builder.model.open import open_checkpoint
 from engine_builder.target.machine import choose_target
 from engine_builder.weights.arrays import WeightReader
 from tests.support.command import run_here
@@ -27,7 +27,7 @@ BILLIONS = {"flux-dev": 11.9, "flux-schnell": 11.9, "sd35-medium": 2.5, "sd35-la
 
 def opened(model, **options):
     spec = eb.Spec(model, **options)
-    return open_model(spec, lambda question, files, kind, compute: compute(), with_weights=True, download=False)
+    return open_checkpoint(spec, lambda question, files, kind, compute: compute(), with_weights=True, download=False)
 
 
 def values(checkpoint):
@@ -140,7 +140,7 @@ def test_a_hub_model_comes_in_shards_and_a_gated_one_says_how_to_get_access(hub,
 
     def fetch():
         spec = eb.Spec("owner/flux")
-        return open_model(spec, lambda question, files, kind, compute: compute(), with_weights=True, download=True)
+        return open_checkpoint(spec, lambda question, files, kind, compute: compute(), with_weights=True, download=True)
 
     with pytest.raises(eb.Error, match=r"(?s)gated.*owner/flux.*HF_TOKEN"):
         fetch()

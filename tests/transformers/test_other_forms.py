@@ -15,7 +15,7 @@ from engine_builder.core.events import Reporter
 from engine_builder.core.files import no_memo
 from engine_builder.families.registry import FAMILIES
 from engine_builder.matrix.scan import is_collection, scan
-from engine_builder.model.open import open_model
+from engine_builder.model.open import open_checkpoint
 from engine_builder.pipelines.stock import check_task
 from engine_builder.pipelines.tokenizers import tokenizer_folders
 from engine_builder.weights.arrays import WeightReader
@@ -29,7 +29,9 @@ def opened(model, with_weights=False, **options):
     """Return the checkpoint, and the notes and warnings that opening it gave."""
     events = []
     spec = eb.Spec(model, **options)
-    checkpoint = open_model(spec, no_memo, with_weights=with_weights, download=False, report=Reporter(events.append))
+    checkpoint = open_checkpoint(
+        spec, no_memo, with_weights=with_weights, download=False, report=Reporter(events.append)
+    )
     return checkpoint, " ".join(event.message for event in events)
 
 

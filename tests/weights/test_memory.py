@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import engine_builder as eb
 from engine_builder.core.files import no_memo
 from engine_builder.families.registry import FAMILIES
-from engine_builder.model.open import open_model
+from engine_builder.model.open import open_checkpoint
 from engine_builder.runtime.reference import example_inputs
 from tests.checkpoints.test_single_files import to_single_file
 from tests.support.models import CONFIGS, controlnet_config, lora_pairs, module_for, weights_path, write_kohya
@@ -18,7 +18,7 @@ AXES = {"batch": 2, "width": 64, "height": 72, "tokens": 77}
 
 
 def opened(model):
-    return open_model(eb.Spec(model), no_memo, with_weights=True, download=False)
+    return open_checkpoint(eb.Spec(model), no_memo, with_weights=True, download=False)
 
 
 def empty(name, config):

@@ -27,7 +27,7 @@ from engine_builder.comfyui.blocks.prefetch import check_names
 from engine_builder.comfyui.blocks.summary import summarize
 from engine_builder.comfyui.progress import BuildProgress
 from engine_builder.comfyui.settings import CannotRunError, NodeSettings, runtime_for
-from engine_builder.comfyui.status import in_node_terms
+from engine_builder.comfyui.status import describe_remedy
 from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.spec import Spec
 
@@ -41,7 +41,7 @@ class _ModelPlans:
         self.progress = BuildProgress()
         self._report = Reporter(self.progress, self.progress)
         spec = Spec(name, device=device.index or 0)
-        self.plans = Plans(spec, Store(None), runtime_for(device), build=True, report=self._report)
+        self.plans = Plans(spec, Store(None), runtime_for(device), "build", self._report)
         self.option_filters: dict[type, OptionFilter] = defaultdict(OptionFilter)
         self._captures: dict[type, Captures] = {}
 
@@ -173,7 +173,9 @@ class _ComfyLayer(Layer):
 
     def _stop_if_chosen(self, outcome: Outcome) -> None:
         if outcome.obstacle:
-            self._sampling_run.node_settings.stop_if_chosen(self.kind.name, in_node_terms(outcome.obstacle))
+            self._sampling_run.node_settings.stop_if_chosen(
+                self.kind.name, outcome.obstacle + describe_remedy(outcome.choice.remedy)
+            )
 
     def _run_in_torch(self, outcome: Outcome, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._stop_if_chosen(outcome)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from engine_builder.blocks.kinds import Kind, Outcome
-from engine_builder.comfyui.status import describe_gain, in_node_terms, runtime_name
+from engine_builder.comfyui.status import describe_gain, describe_remedy, runtime_name
 
 
 def summarize(kinds: Iterable[Kind], runtime: str, has_ended: bool) -> list[tuple[str, int]]:
@@ -18,7 +18,7 @@ def summarize(kinds: Iterable[Kind], runtime: str, has_ended: bool) -> list[tupl
                 on_plans.append(outcome)
             elif outcome.calls:
                 level = logging.WARNING if outcome.obstacle else logging.INFO
-                in_torch[in_node_terms(outcome.why_in_torch), level] |= outcome.layer_ids
+                in_torch[outcome.why_in_torch + describe_remedy(outcome.choice.remedy), level] |= outcome.layer_ids
     ran = "ran" if has_ended else "running"
     lines = [(_describe_plans(on_plans, ran, runtime), logging.INFO)] if on_plans else []
     for (reason, level), layer_ids in in_torch.items():

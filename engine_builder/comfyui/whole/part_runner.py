@@ -10,7 +10,7 @@ from comfy import model_management
 from engine_builder.api import ensure, find
 from engine_builder.comfyui.progress import BuildProgress
 from engine_builder.comfyui.settings import BUILD_WIDER_PLAN, CannotRunError, NodeSettings, StoppedError, runtime_for
-from engine_builder.comfyui.status import describe_gain, in_node_terms, log, runtime_name
+from engine_builder.comfyui.status import describe_error, describe_gain, log, runtime_name
 from engine_builder.comfyui.whole.check import PlanCheck
 from engine_builder.comfyui.whole.patched import Snapshot
 from engine_builder.comfyui.whole.resident import SIDES, resident_for, unload_other_copies
@@ -19,7 +19,7 @@ from engine_builder.core.events import DISCARD, Event
 from engine_builder.core.files import no_memo
 from engine_builder.engines import Engines
 from engine_builder.families.family import Checkpoint
-from engine_builder.model.open import open_model
+from engine_builder.model.open import open_checkpoint
 from engine_builder.networks.shapes import BATCH
 from engine_builder.networks.working_memory import PlanKind, activation_bytes
 from engine_builder.options.precision import split_precision
@@ -90,7 +90,7 @@ class PartRunner:
 
         Reported warnings are dropped, because they concern sampling settings, which ComfyUI handles itself.
         """
-        checkpoint = open_model(self._spec, no_memo, with_weights=True, download=False, report=DISCARD)
+        checkpoint = open_checkpoint(self._spec, no_memo, with_weights=True, download=False, report=DISCARD)
         if checkpoint.warnings:
             raise CannotRunError(checkpoint.warnings[0])
         return checkpoint
@@ -201,7 +201,7 @@ class PartRunner:
                     return ensure(spec, on_event=progress, cancel=progress)
             except BuildError as error:
                 log.warning("trt-build: %s", error)
-                failed_builds[sizes] = in_node_terms(str(error).partition("\n")[0])
+                failed_builds[sizes] = error.problem.partition("\n")[0].rstrip(".")
         advice = self._advice_after_failure(longest_side)
         raise CannotRunError(f"its plan could not be built ({failed_builds[sizes]}). {advice} The log tells more")
 
@@ -267,7 +267,7 @@ class PartRunner:
             if self.resident.loaded is not None:
                 self.resident.loaded.check_finite()
         except NumericsError as error:
-            raise NumericsError(f"{in_node_terms(error)}.") from None
+            raise NumericsError(f"{describe_error(error)}.") from None
         finally:
             self._snapshot.release_tensors()
 
@@ -284,4 +284,4 @@ class PartRunner:
 def _log_warnings(event: Event) -> None:
     """Log the warnings about a part. The others are about sampling settings, which ComfyUI handles itself."""
     if event.kind == "warning" and event.part:
-        log.warning("trt-build: %s.", in_node_terms(event.message))
+        log.warning("trt-build: %s", event.message)

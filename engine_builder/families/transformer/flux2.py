@@ -100,22 +100,15 @@ def _with_published_encoder(checkpoint: Checkpoint) -> Checkpoint:
 def _with_base_settings(checkpoint: Checkpoint, model: ModelDescription) -> Checkpoint:
     """Give an undistilled base model its own settings.
 
-    It has the same tensors as a distilled one, so only its pipeline's config or its name tells them apart.
+    It has the same tensors as a distilled one, so only its pipeline's config tells them apart. Without that, its name
+    decides the defaults of the library's pipelines, and ``generate`` asks.
     """
     base = replace(checkpoint, settings=replace(checkpoint.settings, distilled=False, steps=50, guidance=4.0))
     if model.pipeline_config:
         return checkpoint if model.pipeline_config.get("is_distilled") else base
-    name = _own_name(model)
-    if "base" in map(str.lower, _WORD.findall(name)):
-        return base.with_note(
-            f'{name} has the word "base" in its name, so it is taken to be an undistilled model, which needs '
-            f"{base.settings.steps} steps at guidance {base.settings.guidance:g}. If it is distilled, rename it."
-        )
-    if "base" in name.lower():
-        return checkpoint.with_note(
-            f'{name} is taken to be distilled. If it is a base model, make "base" a word of its own in the name.'
-        )
-    return checkpoint
+    if "base" in map(str.lower, _WORD.findall(_own_name(model))):
+        return replace(base, other_settings=checkpoint.settings)
+    return replace(checkpoint, other_settings=base.settings)
 
 
 def _own_name(model: ModelDescription) -> str:

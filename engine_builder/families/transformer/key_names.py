@@ -7,21 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine_builder.families.lora_target import LoraTarget
+from engine_builder.families.lora_target import LoraTarget, denoiser_spellings
 from engine_builder.networks.network import Network
 from engine_builder.weights.weight import Weight, Weights
-
-_LORA_PREFIXES = (
-    "transformer_",
-    "lora_transformer_",
-    "lora_unet_",
-    "diffusion_model_",
-    "lycoris_",
-    "base_model_model_",
-    "unet_",
-    "transformer_base_model_model_",
-    "",
-)
 
 
 class TransformerKeyNames(NamedTuple):
@@ -113,8 +101,4 @@ class TransformerKeyNames(NamedTuple):
                 spellings[target.names[0].replace("weight", "0")] = target
             if len(target.names) == 4:  # The layer joins Q, K, V and an MLP, and a LoRA may change just the three.
                 spellings[f"{original_layer}_qkv"] = LoraTarget(target.part, target.names[:3])
-        targets = {}
-        for spelling, target in spellings.items():
-            for prefix in _LORA_PREFIXES:
-                targets[prefix + spelling.replace(".", "_")] = target
-        return targets
+        return {name: target for layer, target in spellings.items() for name in denoiser_spellings(layer)}

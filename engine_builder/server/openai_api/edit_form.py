@@ -6,22 +6,26 @@ from typing import Any
 from fastapi import HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import FormData, UploadFile
 
 from engine_builder.core.errors import InputError
+from engine_builder.generation.parameters import DRAWING_OPTIONS
 from engine_builder.server.bodies import MAX_JSON_VALUES
 from engine_builder.server.errors import FieldError
 from engine_builder.server.guard import MAX_BODY_BYTES_WITH_IMAGES, is_form
 from engine_builder.server.openai_api.bodies import EditImageRequest
+from engine_builder.spec import OPTIONS
 
 _MAX_FILES = 32
 _IMAGE_FIELDS = ("image", "mask", "ip_image", "control_images")
-_LIST_FIELDS = {name for name, field in EditImageRequest.model_fields.items() if isinstance(field.default, list)}
+_LIST_FIELDS = {name for name, each in (OPTIONS | DRAWING_OPTIONS).items() if each.repeats} | {"parts", "gpu"}
 
 
 async def read_edit_request(request: Request) -> EditImageRequest:
     if is_form(request.headers):
         limits = {"max_files": _MAX_FILES, "max_fields": MAX_JSON_VALUES, "max_part_size": MAX_BODY_BYTES_WITH_IMAGES}
+        _check_is_whole(await request.body(), request.headers["content-type"])
         async with request.form(**limits) as form:
             # Every value in a form is text, so pydantic has to convert numbers and switches.
             return _validate(await _fields_of(form), strict=False)
@@ -34,12 +38,20 @@ async def read_edit_request(request: Request) -> EditImageRequest:
     return _validate(fields, strict=True)
 
 
+def _check_is_whole(form: bytes, content_type: str) -> None:
+    """The parser drops a part that is cut off, and says nothing."""
+    boundary = parse_options_header(content_type)[1].get(b"boundary", b"")
+    if b"--%b--" % boundary not in form:
+        raise InputError("The form is cut off before its last boundary. Send it again.")
+
+
 def _validate(fields: Any, strict: bool) -> EditImageRequest:
     try:
-        return EditImageRequest.model_validate(fields, strict=strict)
+        request: EditImageRequest = EditImageRequest.model_validate(fields, strict=strict)
     except ValidationError as error:
         problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
         raise RequestValidationError(problems, body=fields) from None
+    return request
 
 
 async def _fields_of(form: FormData) -> dict[str, Any]:

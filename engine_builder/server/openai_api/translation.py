@@ -27,7 +27,7 @@ def as_generate_body(request: CreateImageRequest, config: Configuration) -> Gene
         fields["size"] = request.size
     if isinstance(request, EditImageRequest):
         fields |= _edit_fields(request)
-    return _TranslatedBody.model_validate(fields)
+    return _TranslatedBody(**fields)
 
 
 def _default_model(config: Configuration) -> str:
@@ -37,9 +37,10 @@ def _default_model(config: Configuration) -> str:
 
 
 def _edit_fields(request: EditImageRequest) -> dict[str, Any]:
-    if len(request.images) > 1:
-        raise FieldError("image", f"An edit starts from one image, and this one has {len(request.images)}.")
-    fields = {"image": _data_url(request.images[0], "image"), "strength": request.strength}
+    fields: dict[str, Any] = {
+        "image": [_data_url(image, "image") for image in request.images],
+        "strength": request.strength,
+    }
     if request.mask:
         fields["mask"] = _data_url(request.mask, "mask")
     return fields

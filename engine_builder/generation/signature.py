@@ -1,15 +1,29 @@
 """Learn what a stock pipeline takes, and what its defaults are, before any of its weights are read."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from engine_builder.checkpoints.pipeline_index import ComponentClass, PipelineIndex, library_class, pipeline_class
-from engine_builder.core.errors import InputError
+from engine_builder.core.errors import Error, InputError
 
 _VIDEO_OR_SOUND = re.compile(r"frame|video|audio|duration")
 """A pipeline that has one of these words in the name of an argument does not make still images."""
+
+ARGUMENT_NAMES = {
+    "negative_prompt": "negative_prompt",
+    "steps": "num_inference_steps",
+    "guidance": "guidance_scale",
+    "true_cfg_scale": "true_cfg_scale",
+    "clip_skip": "clip_skip",
+    "strength": "strength",
+    "size": "width",
+    "control_images": "control_image",
+    "control_scales": "controlnet_conditioning_scale",
+}
+"""This has diffusers' name for each field of ``Parameters`` that a pipeline may take."""
 
 
 class Signature(NamedTuple):
@@ -41,6 +55,12 @@ def read_signature(index: PipelineIndex) -> Signature:
     return Signature(own_class, own_class.__name__, defaults, is_modular=True)
 
 
+def edits_images(index: PipelineIndex) -> bool:
+    with contextlib.suppress(Error):
+        return bool(index.transformers) and read_signature(index).edits
+    return False
+
+
 def _signature_of(cls: Any) -> Signature:
     parameters = inspect.signature(cls.__call__).parameters.values()
     defaults = {
@@ -60,7 +80,7 @@ def check_draws_images(signature: Signature, model: str) -> None:
         raise InputError(f"{model} is a {signature.name}, which does not draw from a prompt and a seed. {advice}")
 
 
-def signature_for_task(own: Signature, task: str) -> Signature:
+def signature_for_task(own: Signature, task: str, option: str = "--image") -> Signature:
     """Return the pipeline for a task: the model's own if that suits, or else the one that diffusers pairs with it."""
     relatives = _relatives(own)
     if task == "text2img":
@@ -77,7 +97,7 @@ def signature_for_task(own: Signature, task: str) -> Signature:
     elif own.takes("mask_image"):
         return own
     if task not in relatives:
-        option = "--mask" if task == "inpaint" else "--image"
+        option = "--mask" if task == "inpaint" else option
         raise InputError(f"{option} does not apply to {own.name}, and diffusers has no {task} pipeline for the model.")
     return relatives[task]
 

@@ -1,12 +1,12 @@
-"""Watch a stock pipeline's components while it draws: time them, stop when asked to, and catch NaN."""
+"""Watch a stock pipeline's components while it draws: time them, and catch NaN."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from engine_builder.blocks.finding import is_denoiser_name
 from engine_builder.core.errors import NumericsError
 from engine_builder.runtime.timeline import Timeline
 
@@ -26,22 +26,24 @@ def timed_parts(pipe: Any) -> dict[str, torch.nn.Module]:
 
 
 @contextlib.contextmanager
-def watching(pipe: Any, timeline: Timeline, before_denoiser: Callable[[], None]) -> Iterator[None]:
-    """Measure each part's calls, and call ``before_denoiser`` ahead of each of a denoiser's."""
+def watching(pipe: Any, timeline: Timeline) -> Iterator[Counter[str]]:
+    """Measure each part's calls. Yield a count of the rows that each has been given as its first argument."""
+    rows: Counter[str] = Counter()
     with contextlib.ExitStack() as hooks:
         for name, module in timed_parts(pipe).items():
-            if is_denoiser_name(name):
-                hooks.enter_context(module.register_forward_pre_hook(lambda *_: before_denoiser()))
-            _time_calls(module, name, timeline, hooks)
+            _time_calls(module, name, timeline, rows, hooks)
             if name.endswith("_decoder"):
                 hooks.enter_context(module.register_forward_hook(_check_finite))
-        yield
+        yield rows
 
 
-def _time_calls(module: torch.nn.Module, name: str, timeline: Timeline, hooks: contextlib.ExitStack) -> None:
+def _time_calls(
+    module: torch.nn.Module, name: str, timeline: Timeline, rows: Counter[str], hooks: contextlib.ExitStack
+) -> None:
     span = contextlib.ExitStack()
 
-    def start(*call: Any) -> None:
+    def start(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        rows[name] += sum(len(first) for first in args[:1] if isinstance(first, torch.Tensor) and first.ndim)
         span.enter_context(timeline.span(name))
 
     hooks.enter_context(module.register_forward_pre_hook(start))

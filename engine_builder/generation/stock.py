@@ -1,0 +1,177 @@
+"""A transformer of no named family. It runs in its stock diffusers pipeline, with its blocks on plans."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import types
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from engine_builder.addons.lora_files import lora_files
+from engine_builder.checkpoints.pipeline_index import INDEX_FILES, PipelineIndex
+from engine_builder.core.errors import InputError
+from engine_builder.core.files import FileState, absolute, read_json
+from engine_builder.families.prompts import PLAIN_SYNTAX, PromptSyntax
+from engine_builder.families.settings import SCHEDULER, Settings
+from engine_builder.generation.model import Context, OpenedModel, Placement
+from engine_builder.generation.parameters import Parameters, flag_of
+from engine_builder.generation.signature import (
+    ARGUMENT_NAMES,
+    Signature,
+    check_draws_images,
+    read_signature,
+    signature_for_task,
+)
+from engine_builder.model.any_transformer import check_block_options, fetch_pipeline_weights, stock_float_type
+from engine_builder.options.sizes import Size
+from engine_builder.resolve.memory_verdict import MemoryEstimate
+from engine_builder.weights.files import read_index
+
+_OFF = {"negative_prompt": "", "true_cfg_scale": 1.0, "clip_skip": 0}
+"""At these values an option asks for nothing, so a pipeline that lacks it loses nothing."""
+_USUAL_SIDE = 1024
+
+
+class StockModel(OpenedModel):
+    side_step = 16
+
+    def __init__(self, options: dict[str, Any], context: Context, index: PipelineIndex) -> None:
+        super().__init__(options, context)
+        self.index = index
+        self.signature = read_signature(index)
+        check_draws_images(self.signature, str(self.spec.model))
+        self.title = self.signature.name
+        self.edits = self.signature.edits
+        check_block_options(self.spec, also=["loras"])
+        if options.get("swappable") is False:
+            raise InputError(f"--baked does not apply to {self.title}, which runs on block plans.", "Leave it out.")
+        for lora in self.spec.loras:
+            for path in lora_files(absolute(lora.path)):
+                read_index(path, context.cache.store.memo)  # A bad file is refused before the model is loaded.
+        configs = [read_json(index.folder / name / "config.json") for name in index.transformers]
+        self.embeds_guidance = any(config.get("guidance_embeds") for config in configs)
+
+    @property
+    def prompt_syntax(self) -> PromptSyntax:
+        return PLAIN_SYNTAX
+
+    @property
+    def takes_true_cfg(self) -> bool:
+        return self.signature.takes("true_cfg_scale")
+
+    @property
+    def default_size(self) -> Size:
+        """A pipeline that states no size chooses one as it runs, so this may be only an estimate."""
+        sides = [self.signature.defaults.get(side) or _USUAL_SIDE for side in Size._fields]
+        return self.spec.size_ranges[0].opt or Size(*sides)
+
+    def signature_for(self, params: Parameters) -> Signature:
+        return signature_for_task(self.signature, params.task)
+
+    def _size_to_pass(self, params: Parameters) -> Size | None:
+        """Return the size for a request that names none, or None if the pipeline's own choice is right."""
+        signature = self.signature_for(params)
+        if params.image is not None and (params.mask is not None or not signature.edits):
+            return params.image_size(self.side_step)
+        if self.spec.opt_size or params.upscale > 1:
+            return self.default_size
+        if params.image is not None and signature.takes("max_area"):  # Such a pipeline would draw a square.
+            scale = math.sqrt(signature.defaults["max_area"] / math.prod(params.image.size))
+            return Size(*(max(1, round(side * scale) // self.side_step) * self.side_step for side in params.image.size))
+        return None
+
+    def defaults(self, params: Parameters) -> dict[str, Any]:
+        own = self.signature_for(params).defaults
+        fields = ["steps", "guidance"]
+        fields += ["strength"] * (params.image is not None)
+        fields += ["true_cfg_scale"] * bool(params.negative_prompt)  # diffusers uses it only with one.
+        defaults = {field: own[name] for field in fields if own.get(name := ARGUMENT_NAMES[field]) is not None}
+        if "size" not in params.given:
+            defaults["size"] = self._size_to_pass(params) or self.default_size
+        return defaults
+
+    def passes(self, field: str, params: Parameters) -> bool:
+        signature = self.signature_for(params)
+        if field not in ARGUMENT_NAMES:
+            return field in params.given
+        if not signature.takes(ARGUMENT_NAMES[field]):
+            return False
+        if field in params.given:
+            return True
+        if field == "size":
+            return self._size_to_pass(params) is not None
+        return signature.defaults[ARGUMENT_NAMES[field]] is not None
+
+    def check(self, params: Parameters) -> None:
+        signature = self.signature_for(params)
+        for field in params.given & {*ARGUMENT_NAMES, "ip_image", "ip_scale"}:
+            value = getattr(params, field)
+            asks_for_nothing = value in (None, (), []) or (field in _OFF and value == _OFF[field])
+            if not asks_for_nothing and not signature.takes(ARGUMENT_NAMES.get(field, "")):
+                raise InputError(f"{flag_of(field)} does not apply to {signature.name}.", "Leave it out.")
+        if params.more_images and (not signature.edits or params.mask is not None):
+            raise InputError(f"{signature.name} starts from one image, and was given {len(params.images)}.")
+        if params.upscale > 1 and (
+            self.edits or not signature_for_task(signature, "img2img", "--upscale").takes("strength")
+        ):
+            raise InputError(f"--upscale does not apply to {signature.name}, which has no pass that repaints.")
+        self.make_sampler(params)
+
+    def make_sampler(self, params: Parameters) -> Any:
+        """Return the scheduler that the request names, on the model's noise schedule, or None if it names none."""
+        from engine_builder.pipelines.schedulers import make_scheduler
+
+        if params.scheduler is None:
+            return None
+        config = read_json(self.index.folder / SCHEDULER) if "scheduler" in self.index.components else {}
+        is_flow = config.get("_class_name") == "FlowMatchEulerDiscreteScheduler"
+        is_diffusion = "beta_schedule" in config and not config.get("use_flow_sigmas")
+        if self.signature.is_modular or not (is_flow or is_diffusion):
+            raise InputError(f"--scheduler does not apply to {self.title}, which samples in a way of its own.")
+        return make_scheduler(Settings(scheduler=config, latent_scale=1.0, flow=is_flow), params.scheduler)
+
+    def applies_guidance(self, params: Parameters) -> bool:
+        """Pipelines differ in the scale from which guidance is on, so each class is asked."""
+        signature = self.signature_for(params)
+        if not signature.is_modular:
+            config = types.SimpleNamespace(**read_json(self.index.folder / INDEX_FILES[0]))
+            pipe = types.SimpleNamespace(_guidance_scale=params.guidance, guidance_scale=params.guidance, config=config)
+            with contextlib.suppress(AttributeError):
+                return bool(signature.pipeline_class.do_classifier_free_guidance.fget(pipe))
+        return not self.takes_true_cfg and (params.uses_guidance or not signature.takes("guidance_scale"))
+
+    def example_fields(self, white: Any) -> dict[str, Any]:
+        if not self.signature.takes("image") or self.signature.is_modular:
+            return {}
+        return {"image": white} | ({"mask": white} if self.signature.takes("mask_image") else {})
+
+    def estimate_memory(self, size: Size, images: int, encodes: bool) -> MemoryEstimate:
+        from engine_builder.blocks.memory import estimate_pipeline_memory
+
+        components = _weightless_components(self._files(), stock_float_type(self.spec))
+        return estimate_pipeline_memory(components, self.spec, size, images)
+
+    def read_ahead(self) -> None:
+        fetch_pipeline_weights(self.spec, self.index, self.context.report)
+
+    def _files(self) -> tuple[Path, frozenset[tuple[Path, FileState]]]:
+        folder = self.index.folder
+        paths = [*folder.glob("*.json"), *(path for name in self.index.components for path in folder.glob(f"{name}/*"))]
+        return folder, frozenset((path, FileState.of(path)) for path in paths if path.is_file())
+
+    def load_key(self, placement: Placement) -> Hashable:
+        return dataclasses.replace(self.spec, loras=(), opt_size=None, swappable=False), self._files()
+
+
+@functools.lru_cache(4)
+def _weightless_components(files: tuple[Path, Hashable], float_type: str) -> dict[str, Any]:
+    """A service asks at each request. The states of the files keep an answer from going stale."""
+    from engine_builder.blocks.weightless import weightless_pipeline
+    from engine_builder.checkpoints.pipeline_index import read_pipeline_index
+    from engine_builder.runtime.runner import torch_type
+
+    index = read_pipeline_index(files[0])
+    assert index is not None
+    return dict(weightless_pipeline(index, torch_type(float_type)).components)
