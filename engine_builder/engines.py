@@ -33,11 +33,23 @@ class EngineSource:
 
     def open_with_weights(self, spec: Spec, report: Reporter) -> Checkpoint:
         """Open a model whose weights these engines are to run."""
-        return self.opener.open(spec, with_weights=True, download=True, report=report)
+        return self.with_prediction_type(
+            self.opener.open(spec, with_weights=True, download=True, report=report), report
+        )
+
+    def with_prediction_type(self, checkpoint: Checkpoint, report: Reporter) -> Checkpoint:
+        if checkpoint.doubts_prediction:
+            from engine_builder.runtime.prediction_type import with_prediction_type
+
+            checkpoint = with_prediction_type(checkpoint, self.store.memo, report)
+            self.store.memo.save()
+        return checkpoint
 
     def checkpoint_to_load(self, runtime: str, report: Reporter) -> Checkpoint:
         """Return the engines' own model, with the weights that this runtime needs to be given."""
-        return self.open_with_weights(self.spec, report) if self.spec.swappable else self.checkpoint
+        if self.spec.swappable:
+            return self.open_with_weights(self.spec, report)
+        return self.with_prediction_type(self.checkpoint, report)
 
     def made_from(self) -> Model:
         """Return all that went into the weights, with each file known by its name alone."""

@@ -21,7 +21,16 @@ from engine_builder.networks.shapes import Range
 from engine_builder.options.fields import option, options_of
 from engine_builder.options.loras import parse_lora
 from engine_builder.options.precision import PRECISIONS, split_precision
-from engine_builder.options.sizes import JSON_SIZE, MAX_SIDE, Size, SizeLike, SizeRange, make_range, parse_range
+from engine_builder.options.sizes import (
+    JSON_SIZE,
+    MAX_SIDE,
+    Size,
+    SizeLike,
+    SizeRange,
+    check_not_one_range,
+    make_range,
+    parse_range,
+)
 from engine_builder.options.values import as_tuple, check_choice, check_length, check_number, parse_choices, parse_path
 from engine_builder.weights.in_memory import InMemory, as_in_memory, is_model
 
@@ -296,6 +305,7 @@ class Spec:
         self._set("min_size", single_range.min)
         self._set("opt_size", single_range.opt)
         self._set("max_size", single_range.max)
+        check_not_one_range(self.ranges)
         self._set("ranges", tuple(parse_range(value) for value in self.ranges))
         if self.ranges and any(single_range):
             raise InputError("Give sizes with --range, or with --min, --opt and --max, but not both.")

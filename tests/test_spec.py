@@ -84,7 +84,7 @@ def test_a_recipe_with_no_end_is_refused():
         read_recipe(Path("/dev/zero"))
 
 
-def test_bare_numbers_are_fixed_sizes_with_a_warning(tmp_path):
+def test_bare_numbers_could_be_one_range_or_several_and_are_refused(tmp_path):
     (tmp_path / "r.toml").write_text("model = 'sd15' # [[[[[[[[[ a.b.c.d.e.f.g.h.i.j\nranges = [256, 512, 768]")
-    with pytest.warns(UserWarning, match='For one range, write ."256:512:768"'):
-        assert eb.Spec(**read_recipe(tmp_path / "r.toml")) == eb.Spec("sd15", ranges=["256", "512", "768"])
+    with pytest.raises(eb.InputError, match=r'For one range, write ."256:512:768"'):
+        eb.Spec(**read_recipe(tmp_path / "r.toml"))

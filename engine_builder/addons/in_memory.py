@@ -77,7 +77,8 @@ def with_components(
         module = modules.get(name, modules.get(UNNAMED))
         patches = [] if module is None else patches_in(module)
         if patches:
-            checkpoint = checkpoint.with_warning(
-                f"The {name} in memory has {' and '.join(patches)}, which its engine will not use."
+            raise InputError(
+                f"The {name} in memory has {' and '.join(patches)}, which its engine would not run.",
+                "Take that off, or give the module's state dict to do without it.",
             )
     return checkpoint, remaining

@@ -13,6 +13,7 @@ from polygraphy.logger import G_LOGGER
 
 from engine_builder.bench.overflow import TensorRanges, measure_ranges
 from engine_builder.bench.photograph import vae_inputs
+from engine_builder.blocks.comparison import PART_TOLERANCES
 from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.core.units import format_bytes
 from engine_builder.engines import Engines
@@ -24,14 +25,6 @@ from engine_builder.plans.plan import Engine
 from engine_builder.resolve.pool import free_memory
 from engine_builder.runtime.reference import example_inputs, output_tensors, torch_part
 from engine_builder.runtime.runner import torch_type
-
-ERROR_LIMITS = {
-    # The CPU rounds to fp16 between operations at most. A GPU also sums in fp16, and multiplies fp32 as TF32 (11 bits).
-    # The 8-bit limits are about three times the error of flan-t5-small, whose trained weights have outliers.
-    "onnx": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2, "fp8": 2e-1, "int8": 1e-1},
-    "tensorrt": {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1, "fp8": 2e-1, "int8": 2e-1},
-}
-"""The largest relative error that passes, by runtime and then by precision."""
 
 
 class Comparison(msgspec.Struct, frozen=True):
@@ -123,7 +116,7 @@ def _compare(loaded: Loaded, name: str, inputs: Mapping[str, torch.Tensor]) -> I
     original = torch_part(engine.network, loaded.checkpoint.weights[name], "fp32", loaded.device, streamed=True)
     expected_tensors = output_tensors(original(**inputs))
     precision = engine.quantization or engine.precision
-    limit = ERROR_LIMITS[loaded.runtime][precision]
+    limit = PART_TOLERANCES[loaded.runtime][precision]
     actual_tensors = output_tensors(part(**inputs))
     output_names = [tensor.name for tensor in engine.outputs]
     expected = _polygraphy_result(output_names, expected_tensors)

@@ -154,7 +154,7 @@ def _time_full_size(report: Reporter, spec: Spec, runtime: str, work: Path) -> l
     from engine_builder.bench.measure import Repeats
     from engine_builder.bench.suite import run_suite
     from engine_builder.engine_cache import EngineCache
-    from engine_builder.generation.model import Context
+    from engine_builder.generation.context import Context
     from engine_builder.generation.open import example_request, open_model
 
     model = open_model(vars(spec), Context(EngineCache(work / "cache"), runtime, report, False, stays_loaded=True))

@@ -15,6 +15,7 @@ import torch
 from engine_builder.bench.measure import Repeats, measure
 from engine_builder.bench.records import BLOCKS_VARIANT, TORCH_VARIANTS, Record
 from engine_builder.blocks.finding import find_denoisers
+from engine_builder.core.diffusers_internals import repeated_block_names
 from engine_builder.core.errors import CancelledError, Error, InputError, TooLargeError
 from engine_builder.core.events import DISCARD
 from engine_builder.core.files import as_utf8, no_memo
@@ -120,7 +121,7 @@ def _load_in_torch(model: OpenedModel, placement: Placement, compiled: bool) -> 
         _replace_engines(loaded, compiled)
     elif isinstance(loaded, LoadedStock) and compiled:
         for denoiser in find_denoisers(loaded.pipe).values():
-            if not getattr(denoiser, "_repeated_blocks", None) or not hasattr(denoiser, "compile_repeated_blocks"):
+            if not repeated_block_names(denoiser) or not hasattr(denoiser, "compile_repeated_blocks"):
                 raise InputError(f"diffusers has no compile_repeated_blocks() for {type(denoiser).__name__}.")
             denoiser.compile_repeated_blocks()  # type: ignore[operator]
     return loaded

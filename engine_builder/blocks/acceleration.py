@@ -23,6 +23,7 @@ from engine_builder.blocks.quantizing import (
 )
 from engine_builder.blocks.report import Report, make_report
 from engine_builder.cache.store import Store
+from engine_builder.core.diffusers_internals import loaded_from
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import CancelFlag, Listener, Reporter
 from engine_builder.engine_cache import Folder
@@ -77,8 +78,7 @@ def accelerate(
 
 def _model_name(host: Any) -> str:
     """Return the name under which ``trt-build ls`` lists the plans, and ``pin`` and ``rm`` find them."""
-    config = getattr(host, "config", None)
-    return str(getattr(config, "_name_or_path", None) or type(host).__name__)
+    return str(loaded_from(host) or type(host).__name__)
 
 
 class Acceleration:

@@ -11,7 +11,14 @@ from typing import NamedTuple
 import torch
 
 TOLERANCES = {"fp32": 5e-3, "fp16": 1e-2, "bf16": 4e-2, "fp8": 0.15, "int8": 0.15, "nvfp4": 0.3}
-"""The relative error that a plan may have. A GPU multiplies fp32 with 10 bits, and quantized layers round more."""
+"""The relative error that a block's plan may have. A GPU multiplies fp32 with 10 bits."""
+PART_TOLERANCES = {
+    # The CPU rounds to fp16 between operations at most. A GPU also sums in fp16, and multiplies fp32 as TF32 (11 bits).
+    # The 8-bit limits are about three times the error of flan-t5-small, whose trained weights have outliers.
+    "onnx": {"fp32": 1e-4, "fp16": 5e-3, "bf16": 4e-2, "fp8": 2e-1, "int8": 1e-1},
+    "tensorrt": {"fp32": 5e-3, "fp16": 2e-2, "bf16": 1e-1, "fp8": 2e-1, "int8": 2e-1},
+}
+"""The same for a whole network, in which the errors of many blocks add up, by runtime."""
 _SLICE_ELEMENTS = 2**24
 """Only this much of a tensor is in fp32 at a time."""
 _SPREAD = 3

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from engine_builder.core.diffusers_internals import repeated_block_names
 from engine_builder.core.errors import InputError
 
 _DENOISER_WORDS = ("transformer", "unet")
@@ -33,7 +34,7 @@ def find_denoisers(host: Any) -> dict[str, torch.nn.Module]:
 
 def find_blocks(denoiser: torch.nn.Module) -> list[torch.nn.Module]:
     """Return the blocks that a model declares as repeated, or else the members of its lists of layers."""
-    declared = getattr(denoiser, "_repeated_blocks", None) or ()
+    declared = repeated_block_names(denoiser)
     lists = [module for module in denoiser.modules() if isinstance(module, _LISTS)]
     # Some models also declare their embeddings, which run only once.
     blocks = [member for members in lists for member in members.children() if type(member).__name__ in declared]

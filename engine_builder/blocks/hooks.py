@@ -5,11 +5,12 @@ layers inside a block no longer run by themselves, so those that bring in weight
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from engine_builder.core.diffusers_internals import accelerate_hooks, diffusers_hooks, forward_places
 from engine_builder.core.errors import CaptureError
 
 _WEIGHT_HOOKS = frozenset(
@@ -24,17 +25,6 @@ _WEIGHT_HOOKS = frozenset(
 """These hooks only move or cast a layer's weights. Any other may change what the layer computes."""
 
 
-def _forward_places(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yield each place in which a link of the module's chain of ``forward`` functions may be kept."""
-    attributes = vars(module)
-    yield attributes, "forward"
-    yield attributes, "_old_forward"
-    if registry := attributes.get("_diffusers_hook"):
-        for link in registry._fn_refs:
-            yield vars(link), "forward"
-            yield vars(link), "original_forward"
-
-
 def _is_own_forward(module: torch.nn.Module, function: Any) -> bool:
     is_bound_to_it = getattr(function, "__self__", None) is module
     return is_bound_to_it and getattr(function, "__func__", None) is type(module).forward
@@ -42,7 +32,7 @@ def _is_own_forward(module: torch.nn.Module, function: Any) -> bool:
 
 def forward_chain(module: torch.nn.Module) -> list[Any]:
     """Return the functions that have been put around, or in place of, the module's ``forward``."""
-    return [holder[key] for holder, key in _forward_places(module) if holder.get(key) is not None]
+    return [holder[key] for holder, key in forward_places(module) if holder.get(key) is not None]
 
 
 def install_innermost(block: torch.nn.Module, forward: Callable[..., Any]) -> bool:
@@ -50,7 +40,7 @@ def install_innermost(block: torch.nn.Module, forward: Callable[..., Any]) -> bo
     if "forward" not in vars(block):
         vars(block)["forward"] = forward
         return True
-    places = [(holder, key) for holder, key in _forward_places(block) if _is_own_forward(block, holder.get(key))]
+    places = [(holder, key) for holder, key in forward_places(block) if _is_own_forward(block, holder.get(key))]
     for holder, key in places:
         holder[key] = forward
     return bool(places)
@@ -60,20 +50,16 @@ def uninstall(block: torch.nn.Module, forward: Callable[..., Any]) -> None:
     """Give the block's own ``forward`` back its place, wherever later hooks have moved that."""
     if vars(block).get("forward") is forward:
         del vars(block)["forward"]
-    for holder, key in _forward_places(block):
+    for holder, key in forward_places(block):
         if holder.get(key) is forward:
             holder[key] = type(block).forward.__get__(block)
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     """Return a module's hooks from diffusers and accelerate, in the order in which they prepare a call."""
-    attributes = vars(module)
-    hooks = list(attributes["_diffusers_hook"].hooks.values()) if "_diffusers_hook" in attributes else []
-    if "_hf_hook" in attributes:
-        hook = attributes["_hf_hook"]
-        accelerate_hooks = list(getattr(hook, "hooks", [hook]))
-        is_innermost = _is_own_forward(module, attributes["_old_forward"])
-        hooks = accelerate_hooks + hooks if is_innermost else hooks + accelerate_hooks
+    hooks = diffusers_hooks(module)
+    others, wrapped = accelerate_hooks(module)
+    hooks = others + hooks if _is_own_forward(module, wrapped) else hooks + others
     return hooks[::-1]
 
 

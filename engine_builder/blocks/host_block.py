@@ -12,11 +12,12 @@ import torch
 from engine_builder.blocks.hooks import hooks_of, weight_hooks_of
 from engine_builder.blocks.quantized_weight import QuantizedWeight
 from engine_builder.capture.arguments import Flattened, flatten_call, unflatten
-from engine_builder.capture.attention import HostValue, active_diffusers_backend
+from engine_builder.capture.attention import HostValue
 from engine_builder.capture.capture import BlockCall, Capture
 from engine_builder.capture.module_state import ModuleState, weight_name
 from engine_builder.capture.steps import Submodule
 from engine_builder.capture.tracing import PLAIN_TENSORS, LeafForm, TensorForm
+from engine_builder.core.diffusers_internals import active_attention_backend
 from engine_builder.core.errors import CaptureError
 
 Run = Callable[[Sequence[Any]], list[torch.Tensor]]
@@ -56,7 +57,7 @@ class HostBlock:
 
     def attention_settings(self) -> Hashable:
         """Return something that changes whenever another attention is chosen for the whole model."""
-        return active_diffusers_backend(), torch.nn.functional.scaled_dot_product_attention
+        return active_attention_backend(), torch.nn.functional.scaled_dot_product_attention
 
     def describe_attention(self, capture: Capture) -> str:
         """Name the attention that this call would run. It is empty if the block has none."""

@@ -18,6 +18,7 @@ from engine_builder.checkpoints.pipeline_index import (
     library_class,
     pipeline_class,
 )
+from engine_builder.core.diffusers_internals import names_kept_in_fp32
 
 _PRODUCTS = frozenset(
     {"linear", "matmul", "__matmul__", "bmm", "addmm", "baddbmm", "embedding", "scaled_dot_product_attention"}
@@ -40,8 +41,7 @@ class SkippedProducts(TorchFunctionMode):
 
 def fill_with_zeros(model: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
     """Give a model on the meta device the weights' types that ``from_pretrained(torch_dtype=dtype)`` would."""
-    is_from_diffusers = type(model).__module__.startswith("diffusers")
-    kept_in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if is_from_diffusers else set()
+    kept_in_fp32 = names_kept_in_fp32(model)
     for path, layer in model.named_modules():
         stored_buffers = layer._buffers.keys() - layer._non_persistent_buffers_set
         for holder in (layer._parameters, layer._buffers):

@@ -38,7 +38,7 @@ class BundleSource(EngineSource):
         self._verified_files: set[str] = set()
 
     def open_with_weights(self, spec: Spec, report: Reporter) -> Checkpoint:
-        """Open the spec's model with its weights, and warn if a LoRA that the bundle has merged is lost or doubled."""
+        """Open the spec's model with its weights, and check that no LoRA that the bundle has merged is doubled."""
         model_is_bundle = without_in_memory_weights(spec).model == str(self.folder)
         in_memory_components = spec.model.contents.weights if isinstance(spec.model, InMemory) else {}
         if model_is_bundle:
@@ -54,7 +54,7 @@ class BundleSource(EngineSource):
         if merged_loras and model_is_bundle:
             for lora in spec.loras:
                 if lora_digest(lora, self.store.memo) in self._index.lora_digests:
-                    report.warn(f"--lora {lora.path} is merged into {self.folder} already, so it now counts twice.")
+                    raise InputError(f"--lora {lora.path} is merged into {self.folder} already.", "Leave it out.")
         return checkpoint
 
     def _check_has_weights(self, spec: Spec, in_memory_components: Iterable[str]) -> None:

@@ -64,6 +64,7 @@ def write_bundle(
     parts_with_weights = _parts_with_weights(spec, checkpoint, weights)
     if any(part not in checkpoint.weights for part in parts_with_weights):
         checkpoint = source.open_with_weights(dataclasses.replace(spec, parts=()), report)
+    checkpoint = source.with_prediction_type(checkpoint, report)
     if checkpoint.embeddings:
         report.warn(
             f"A --lora holds the textual inversions {', '.join(checkpoint.embeddings)}, and a bundle keeps none. "

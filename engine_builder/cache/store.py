@@ -270,7 +270,9 @@ class Store:
         blobs = {role: Blob(sha256_of(path), path.stat().st_size, path.suffix) for role, path in files.items()}
         manifest = Manifest(key, blobs, details, created=int(time.time()))
         self.install(manifest, files, scratch)
-        try_write_atomically(self.built_here / key.id, digest_of(manifest).encode())
+        with contextlib.suppress(OSError):
+            self.built_here.mkdir(exist_ok=True)
+            (self.built_here / key.id).write_bytes(digest_of(manifest).encode())
         return manifest
 
     def was_built_here(self, manifest: Manifest) -> bool:

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from engine_builder.core.diffusers_internals import active_attention_backend
+
 Arguments = dict[str, Any]
 _handlers = threading.local()
 _patching = threading.RLock()
@@ -116,16 +118,10 @@ def sdpa_in(namespace: dict[str, Any]) -> AttentionFunction:
     )
 
 
-def active_diffusers_backend() -> Any:
-    """Return the back end of every layer that has none of its own. An old diffusers has no back ends."""
-    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
-    return dispatch and dispatch._AttentionBackendRegistry._active_backend
-
-
 def _describe_backend(function: Any, arguments: Arguments) -> str:
     if function_name(function) != "dispatch_attention_fn":
         return function_name(function)
-    backend = arguments.get("backend") or active_diffusers_backend()
+    backend = arguments.get("backend") or active_attention_backend()
     name = str(getattr(backend, "value", backend))
     return function_name(torch.nn.functional.scaled_dot_product_attention) if name == "native" else name
 

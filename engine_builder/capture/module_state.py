@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from engine_builder.capture.watch import Watch
+from engine_builder.core.diffusers_internals import HOOK_ATTRIBUTES
 
-HOOK_ATTRIBUTES = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_compiled_call_impl"})
-"""diffusers, accelerate and ``torch.compile`` take over a module's calls through these attributes."""
 TORCH_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module())) - {"training"}
 

@@ -2,13 +2,16 @@
 
 import importlib
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine_builder.core.errors import InputError, UnsupportedSystemError
+from engine_builder.core.diffusers_internals import packages_needed_by
+from engine_builder.core.errors import InputError, UnsupportedSystemError, install_with
 from engine_builder.core.files import read_json
 
 INDEX_FILES = ("model_index.json", "modular_model_index.json")
+_OPTIONAL = ("torchvision", "torchaudio", "sentencepiece")
 _LIBRARIES = ("diffusers", "transformers")
 
 
@@ -79,6 +82,10 @@ def library_class(index: PipelineIndex, component: ComponentClass) -> Any:
         package = "transformers" if library == "transformers" else "diffusers"
         raise UnsupportedSystemError(
             f"{index.folder} needs {name}, which the installed {package} does not have. Run: pip install -U {package}"
+        )
+    if missing := [each for each in packages_needed_by(found) if each in _OPTIONAL and not find_spec(each)]:
+        raise UnsupportedSystemError(
+            f"{index.folder} has a {name}, which needs {missing[0]}.", install_with(f"pip install {missing[0]}")
         )
     return found
 

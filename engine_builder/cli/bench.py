@@ -21,8 +21,9 @@ from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.engine_cache import EngineCache
+from engine_builder.generation.context import Context
 from engine_builder.generation.family import FamilyModel
-from engine_builder.generation.model import Context, OpenedModel
+from engine_builder.generation.model import OpenedModel
 from engine_builder.generation.open import example_request, open_model
 from engine_builder.options.sizes import parse_size
 from engine_builder.options.values import check_choice

@@ -14,8 +14,8 @@ from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.core.writing import write_atomically
 from engine_builder.engine_cache import EngineCache
+from engine_builder.generation.context import Context
 from engine_builder.generation.load import load
-from engine_builder.generation.model import Context
 from engine_builder.generation.open import open_model, with_defaults
 from engine_builder.generation.parameters import (
     DRAWING_OPTIONS,

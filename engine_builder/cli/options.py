@@ -11,7 +11,7 @@ import click
 
 from engine_builder.cli.output import progress
 from engine_builder.core.errors import InputError
-from engine_builder.core.events import Event, Reporter
+from engine_builder.core.events import Reporter
 from engine_builder.options.fields import Option
 from engine_builder.spec import OPTIONS, RUNTIMES, Spec
 
@@ -158,7 +158,7 @@ def _recipe_options(recipe: Path, command_line: dict[str, Any], allow_matrix: bo
     """Read a recipe, and drop the settings that would conflict with the options on the command line."""
     from engine_builder.cli.recipe import MATRIX_AXES, read_recipe
 
-    options = read_recipe(recipe, Reporter(_print_warning))
+    options = read_recipe(recipe)
     if "matrix" in options:
         if not allow_matrix:
             raise InputError(f"{recipe} is a matrix, which can be built, pushed or pulled. Name one model here.")
@@ -206,10 +206,6 @@ def given_models_dir() -> Path | None:
     """Return the running command's ``--models-dir``, for a command that has more to look for there."""
     models_dir: Path | None = click.get_current_context().params["models_dir"]
     return models_dir
-
-
-def _print_warning(event: Event) -> None:
-    click.echo(f"warning: {event.message}", err=True)
 
 
 def _check_model_is_named(options: dict[str, Any], recipe: Path | None) -> None:

@@ -25,7 +25,8 @@ class _LibraryLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         library = record.name.partition(".")[0]
         logging.getLogger(library).handlers[:] = [self]  # As it is imported, a library adds a handler that prints.
-        self._listener(Event("note", library, message=" ".join(record.getMessage().split())[:500]))
+        if "requires torchvision" not in (message := record.getMessage()):  # It says so of classes that no one uses.
+            self._listener(Event("note", library, message=" ".join(message.split())[:500]))
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from engine_builder.core.errors import InputError
-from engine_builder.core.events import SILENT, Reporter
 from engine_builder.core.files import read_at_most
 from engine_builder.families.registry import FAMILIES
+from engine_builder.options.sizes import check_not_one_range
 from engine_builder.spec import FLAGS, PATH_FIELDS, is_url_or_public_key
 
 MAX_RECIPE_BYTES = 1_000_000
@@ -39,7 +39,7 @@ _PASTED_CHARACTERS = "\u00a0\u201c\u201d"
 """A non-breaking space and curly quotes look right, and are not valid TOML."""
 
 
-def read_recipe(path: Path, report: Reporter = SILENT, model_keys: Sequence[str] = ()) -> dict[str, Any]:
+def read_recipe(path: Path, model_keys: Sequence[str] = ()) -> dict[str, Any]:
     """Return a recipe's options under the names of ``Spec``'s fields, with its ``cache_dir`` and ``matrix`` if any.
 
     Paths in a recipe are relative to its own folder. ``model_keys`` are further keys that the caller takes, each of
@@ -64,8 +64,7 @@ def read_recipe(path: Path, report: Reporter = SILENT, model_keys: Sequence[str]
         else:
             options[field] = _resolve_paths(path, options[field])
     matrix = options.get("matrix", {})
-    _warn_of_fixed_sizes(path, options.get("ranges"), report)
-    _warn_of_fixed_sizes(path, matrix.get("ranges"), report)
+    check_not_one_range(matrix.get("ranges", ()))
     for axis in matrix:
         conflicts = sorted(options.keys() & MATRIX_AXES[axis])
         if conflicts:
@@ -118,13 +117,6 @@ def _field_for(path: Path, key: str) -> str:
     matches = difflib.get_close_matches(key.lower(), known_keys, n=1)
     hint = f"Did you mean {matches[0]!r}?" if matches else f"The options are: {', '.join(known_keys)}."
     raise InputError(f"{path}: unknown option {key!r}. {hint}")
-
-
-def _warn_of_fixed_sizes(path: Path, ranges: Any, report: Reporter) -> None:
-    """Warn that a list such as ``[512, 768]`` means two fixed sizes, since it looks like one range."""
-    if isinstance(ranges, list) and len(ranges) in (2, 3) and all(isinstance(size, int) for size in ranges):
-        as_one_range = ":".join(str(size) for size in ranges)
-        report.warn(f'{path}: ranges = {ranges} is {len(ranges)} fixed sizes. For one range, write ["{as_one_range}"].')
 
 
 def _read_matrix(recipe: Path, table: Any) -> dict[str, list[Any]]:

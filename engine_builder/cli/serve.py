@@ -124,7 +124,7 @@ def _read_recipe(path: Path, models_dir: Path | None, cache_dir: str | None) -> 
 
     messages: list[Event] = []
     report = Reporter(messages.append)
-    options = read_recipe(path, report, model_keys=["weights_from"])
+    options = read_recipe(path, model_keys=["weights_from"])
     weights_from = options.pop("weights_from", None)
     if "matrix" in options:
         raise InputError(f"{path} is a matrix, and a name can stand for only one model. Write a recipe for each.")

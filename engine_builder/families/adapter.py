@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Protocol
 import msgspec
 import torch
 from diffusers.configuration_utils import FrozenDict
+from diffusers.models.attention_processor import Attention
 
 from engine_builder.core.errors import InputError
 from engine_builder.families.family import Checkpoint
@@ -47,6 +48,8 @@ class PipelineParts:
     loras: EngineLoras | None = None
     pipelines: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     """The pipelines that hold an adapter of these parts."""
+    lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    """No weights change while this is held."""
     borrows_tokenizers: bool = False
     """Whether the tokenizers belong to a user's pipeline, and so must be copied before a token is added."""
 
@@ -88,6 +91,20 @@ def _do_nothing(*args: Any, **options: Any) -> None:
     pass
 
 
+class _NoAttention(Attention):
+    """diffusers' caches look for a layer like this to put a hook on, and do nothing if they find none."""
+
+    is_cross_attention = False
+
+    def __init__(self) -> None:
+        torch.nn.Module.__init__(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_diffusers_hook":
+            raise InputError("An engine has no separate layers whose results could be cached.", "Use accelerate().")
+        super().__setattr__(name, value)
+
+
 class Adapter(torch.nn.Module):
     """A module that stands in for the ``original`` class in a pipeline, and runs a part.
 
@@ -100,6 +117,8 @@ class Adapter(torch.nn.Module):
         self._part = part
         self._internal_dict = FrozenDict(msgspec.structs.asdict(parts.checkpoint.networks[part]) | config)
         self._stub_missing_methods(original)
+        if part == parts.checkpoint.family.DENOISER:
+            self.blocks = torch.nn.ModuleDict({"attn": _NoAttention()})
 
     def _stub_missing_methods(self, original: type) -> None:
         provided = {*dir(torch.nn.Module), "register_to_config"}

@@ -121,8 +121,8 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the autoencoder's activations pass the range of fp16."""
     states_prediction: bool = False
     """Whether the model states its own prediction type. If not, it has its family's default."""
-    prediction_warning: str = ""
-    """The reason, if there is one, to think that the default prediction type is wrong for this model."""
+    doubts_prediction: bool = False
+    """Whether that default may well be wrong, so that the UNet must be asked before it samples."""
     other_settings: Settings | None = None
     """Its settings if ``settings`` has guessed wrong whether it is distilled. This is None if a config has told."""
     warnings: tuple[str, ...] = ()

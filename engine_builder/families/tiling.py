@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import torch
 from diffusers import AutoencoderKL
 
+from engine_builder.core.diffusers_internals import encode_in_tiles
+
 
 def run_in_tiles(
     run: Callable[[torch.Tensor], torch.Tensor],
@@ -47,5 +49,5 @@ def run_in_tiles(
     if is_decoder:
         image: torch.Tensor = AutoencoderKL.tiled_decode(vae, sample)[0]
         return image
-    moments: torch.Tensor = AutoencoderKL._tiled_encode(vae, sample)
+    moments: torch.Tensor = encode_in_tiles(vae, sample)
     return moments

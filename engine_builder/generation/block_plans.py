@@ -10,7 +10,7 @@ from engine_builder.blocks.acceleration import Acceleration
 from engine_builder.blocks.jobs import numbered
 from engine_builder.blocks.plans import Plans
 from engine_builder.core.events import SILENT, Event, Reporter
-from engine_builder.generation.model import Context
+from engine_builder.generation.context import Context
 from engine_builder.runtime.device import Device
 from engine_builder.spec import Spec
 

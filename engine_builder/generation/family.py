@@ -12,7 +12,8 @@ from engine_builder.core.events import Reporter
 from engine_builder.engines import Engines
 from engine_builder.families.prompts import PromptSyntax
 from engine_builder.families.settings import ASSUMED, Settings
-from engine_builder.generation.model import Context, OpenedModel, Placement
+from engine_builder.generation.context import Context
+from engine_builder.generation.model import OpenedModel, Placement
 from engine_builder.generation.parameters import Parameters
 from engine_builder.model.opener import spec_parts
 from engine_builder.networks.shapes import Profile

@@ -2,10 +2,9 @@
 
 import io
 import re
-import zlib
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import as_utf8
@@ -13,9 +12,7 @@ from engine_builder.generation.masks import read_mask
 
 MAX_PIXELS = 64_000_000
 _WEB_FORMATS = ("PNG", "JPEG", "WEBP")
-_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_JPEG_SIGNATURE = b"\xff\xd8\xff"
-_PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # A ComfyUI workflow can pass the usual megabyte.
 _DESCRIPTIONS = {
     rb"\x89PNG": "a damaged PNG",
     rb"\xff\xd8\xff": "a damaged JPEG",
@@ -70,19 +67,10 @@ def read_transparent_area(path: Path, data: bytes | None = None, max_pixels: int
 
 
 def _open_upright(path: Path, data: bytes | None, max_pixels: int) -> Image.Image:
-    """Decode the image and apply its EXIF rotation. Bad metadata does not keep its pixels from being read."""
+    """Decode the image and apply its EXIF rotation."""
     formats = None if data is None else _WEB_FORMATS
     try:
-        try:
-            return _decode(path, data, formats, max_pixels)
-        except _DECODING_ERRORS:
-            first_bytes = _first_bytes(path, data)
-            if first_bytes.startswith(_PNG_SIGNATURE):
-                return _decode(path, _without_png_metadata(data or path.read_bytes()), formats, max_pixels)
-            if first_bytes.startswith(_JPEG_SIGNATURE):
-                jpeg, exif = _split_jpeg_exif(data or path.read_bytes())
-                return _decode(path, jpeg, formats, max_pixels, exif)
-            raise
+        return _decode(path, data, formats, max_pixels)
     except UnidentifiedImageError as error:
         first_bytes = _first_bytes(path, data)
         matches = [text for pattern, text in _DESCRIPTIONS.items() if re.match(pattern, first_bytes, re.DOTALL)]
@@ -102,9 +90,7 @@ def _first_bytes(path: Path, data: bytes | None) -> bytes:
         return file.read(64)
 
 
-def _decode(
-    path: Path, data: bytes | None, formats: tuple[str, ...] | None, max_pixels: int, exif: bytes = b""
-) -> Image.Image:
+def _decode(path: Path, data: bytes | None, formats: tuple[str, ...] | None, max_pixels: int) -> Image.Image:
     """Return the upright pixels. An image that is too large is refused before it is decoded."""
     with Image.open(path if data is None else io.BytesIO(data), formats=formats) as file:
         if file.width * file.height > max_pixels:
@@ -112,8 +98,6 @@ def _decode(
                 f"{path} is {file.width}x{file.height}, and the limit is {max_pixels // 10**6} megapixels."
             )
         image = file.copy()
-        if exif:
-            file.info["exif"] = exif
         orientation = _orientation(file)
     # Pillow writes the EXIF again when it turns an image, and fails on any tag of the wrong type. So it gets only one.
     image.info = {name: value for name, value in image.info.items() if name == "transparency"}
@@ -127,32 +111,3 @@ def _orientation(file: Image.Image) -> int:
         return int(file.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Pillow raises errors of many types for damaged EXIF, which viewers ignore.
         return 1
-
-
-def _split_jpeg_exif(jpeg: bytes) -> tuple[bytes, bytes]:
-    """Return a JPEG without its EXIF, and that EXIF. Pillow cannot open a JPEG with some kinds of bad resolution."""
-    match = re.search(rb"\xff\xe1(..)Exif\0\0", jpeg, re.DOTALL)
-    if not match:
-        return jpeg, b""
-    end = match.start(1) + int.from_bytes(match[1])
-    return jpeg[: match.start()] + jpeg[end:], jpeg[match.end(1) : end]
-
-
-def _without_png_metadata(png: bytes) -> bytes:
-    """Keep only the chunks that hold a PNG's pixels, and its EXIF if that is whole.
-
-    Pillow refuses a file for one damaged chunk, or for text or a colour profile that unpacks to over a megabyte.
-    """
-    kept = bytearray(_PNG_SIGNATURE)
-    start = len(_PNG_SIGNATURE)
-    while start < len(png):
-        # A chunk is the length of its data, its type, its data and a checksum.
-        chunk = png[start : start + 12 + int.from_bytes(png[start : start + 4])]
-        chunk_type = chunk[4:8]
-        if not chunk_type.isalpha():
-            break
-        is_whole_exif = chunk_type == b"eXIf" and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
-        if chunk_type in _PNG_PIXEL_CHUNKS or is_whole_exif:
-            kept += chunk
-        start += len(chunk)
-    return bytes(kept)

@@ -4,14 +4,14 @@ import contextlib
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from engine_builder.core.events import Event, Reporter
-from engine_builder.engine_cache import EngineCache
 from engine_builder.engines import Engines
 from engine_builder.families.identity import Model
 from engine_builder.families.prompts import PromptSyntax
+from engine_builder.generation.context import Context
 from engine_builder.generation.parameters import Parameters
 from engine_builder.options.sizes import Size
 from engine_builder.resolve.memory_verdict import MemoryEstimate, Way
@@ -23,21 +23,6 @@ if TYPE_CHECKING:
 
 Blocks = Literal["if faster", "always", "never"]
 """When a denoiser's blocks run on plans. The last two are for benchmarks."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """Where a request's model runs, and where its plans come from."""
-
-    cache: EngineCache
-    runtime: str
-    report: Reporter
-    build: bool = True
-    takes_cached_swappable: bool = False
-    """Whether cached swappable plans serve if there are no baked ones, and the options ask for neither."""
-    stays_loaded: bool = False
-    """Whether the loaded model will draw many times, and perhaps with other LoRAs."""
-    known_tokenizers: Callable[[Spec], dict[str, Any] | None] = lambda spec: None
 
 
 class Placement(NamedTuple):

@@ -6,8 +6,9 @@ from typing import Any
 from engine_builder.bundle.index import is_bundle
 from engine_builder.core.errors import InputError
 from engine_builder.families.registry import FAMILIES
+from engine_builder.generation.context import Context
 from engine_builder.generation.family import FamilyModel
-from engine_builder.generation.model import Context, OpenedModel
+from engine_builder.generation.model import OpenedModel
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.pasted_settings import apply_pasted_settings
 from engine_builder.generation.signature import edits_images

@@ -1,12 +1,12 @@
 """Show images while they are being drawn, by decoding what the denoiser expects them to become."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
+from engine_builder.core.diffusers_internals import unpack_latents, unpatchifier
 from engine_builder.options.sizes import Size
 
 
@@ -61,7 +61,7 @@ def _denoised(scheduler: Any, model_output: torch.Tensor, timestep: Any, sample:
 
 def _decode(pipe: Any, latents: torch.Tensor, size: Size) -> Any:
     """Turn one image's latents into a PIL image, as the pipeline does after its last step."""
-    unpack = _flux2_latents_for_vae if hasattr(pipe, "_unpatchify_latents") else _latents_for_vae
+    unpack = _flux2_latents_for_vae if unpatchifier(pipe) else _latents_for_vae
     pixels = pipe.vae.decode(unpack(pipe, latents, size).to(pipe.vae.dtype), return_dict=False)[0]
     if pixels.ndim == 5:  # A video's VAE gives one frame.
         pixels = pixels[:, :, 0]
@@ -71,8 +71,7 @@ def _decode(pipe: Any, latents: torch.Tensor, size: Size) -> Any:
 def _latents_for_vae(pipe: Any, latents: torch.Tensor, size: Size) -> Any:
     config = pipe.vae.config
     if latents.ndim == 3:  # The latents are packed into a sequence of patches.
-        arguments = (latents, size.height, size.width, pipe.vae_scale_factor)
-        latents = pipe._unpack_latents(*arguments[: len(inspect.signature(pipe._unpack_latents).parameters)])
+        latents = unpack_latents(pipe, latents, size.height, size.width)
     latents = latents / (config.get("scaling_factor") or 1)
     if config.get("latents_mean") and config.get("latents_std"):
         by_channel = (-1, *[1] * (latents.ndim - 2))
@@ -87,4 +86,4 @@ def _flux2_latents_for_vae(pipe: Any, latents: torch.Tensor, size: Size) -> Any:
     std = (norm.running_var.to(latents) + pipe.vae.config.batch_norm_eps).sqrt()
     patches = latents * std + norm.running_mean.to(latents)
     rows = size.height // (2 * pipe.vae_scale_factor)
-    return pipe._unpatchify_latents(patches.transpose(1, 2).unflatten(2, (rows, -1)))
+    return unpatchifier(pipe)(patches.transpose(1, 2).unflatten(2, (rows, -1)))

@@ -15,7 +15,8 @@ from engine_builder.core.errors import InputError
 from engine_builder.core.files import FileState, absolute, read_json
 from engine_builder.families.prompts import PLAIN_SYNTAX, PromptSyntax
 from engine_builder.families.settings import SCHEDULER, Settings
-from engine_builder.generation.model import Context, OpenedModel, Placement
+from engine_builder.generation.context import Context
+from engine_builder.generation.model import OpenedModel, Placement
 from engine_builder.generation.parameters import Parameters, flag_of
 from engine_builder.generation.signature import (
     ARGUMENT_NAMES,

@@ -4,7 +4,6 @@ Many combinations share a plan, as fine-tunes share their VAE. Each such plan is
 """
 
 import contextlib
-from collections.abc import Sequence
 
 import msgspec
 
@@ -14,10 +13,9 @@ from engine_builder.core.errors import CacheMissError, Error
 from engine_builder.core.events import Event, Reporter
 from engine_builder.matrix.combinations import Combination
 from engine_builder.model.opener import ModelOpener
-from engine_builder.plans.plan import Engine
 from engine_builder.resolve.ensure import pull_or_build
 from engine_builder.resolve.jobs import Job
-from engine_builder.resolve.lookup import lookup
+from engine_builder.resolve.lookup import lookup, lookup_any
 from engine_builder.resolve.remotes import Puller, Pusher
 from engine_builder.resolve.resolution import resolve
 from engine_builder.spec import Spec
@@ -85,11 +83,10 @@ def process_job(
     """
     if job.awaits_download:
         return Outcome("missing")
-    acceptable_jobs = [job]
     engine = lookup(store, job)
-    if engine is None and not actions.build:  # An earlier release's plan serves wherever nothing may be built.
-        acceptable_jobs += job.earlier_revisions
-        engine = _first_in_cache(store, job.earlier_revisions)
+    accepts_earlier = engine is None and not actions.build  # They serve wherever nothing may be built.
+    engine = lookup_any(store, job) if accepts_earlier else engine
+    acceptable_jobs = [job, *job.earlier_revisions] if accepts_earlier else [job]
     if puller and (actions.push or not engine):
         for acceptable_job in acceptable_jobs:
             if manifest := puller.find(acceptable_job):
@@ -111,13 +108,6 @@ def process_job(
                 report.check()  # A cancellation ends the whole run, and is not a failure of this part.
                 return Outcome("failed", engine.key, str(error))
     return Outcome(engine.status, engine.key)
-
-
-def _first_in_cache(store: Store, jobs: Sequence[Job]) -> Engine | None:
-    for job in jobs:
-        if engine := lookup(store, job):
-            return engine
-    return None
 
 
 def ensure_part(part: DistinctPart, store: Store, actions: Actions, report: Reporter) -> Outcome:

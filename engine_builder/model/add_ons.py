@@ -99,15 +99,10 @@ def _with_prediction_type(checkpoint: Checkpoint, wanted: str | None, report: Re
     scheduler = checkpoint.settings.scheduler
     own = scheduler.get("prediction_type", "epsilon")
     if wanted is None:
-        if checkpoint.prediction_warning:
-            other = "v_prediction" if own == "epsilon" else "epsilon"
-            report.warn(
-                f"{checkpoint.name} does not say what it predicts, so {own} is assumed; "
-                f"{checkpoint.prediction_warning}. If its images are noise or flat, give --prediction-type {other}."
-            )
         return checkpoint
     if checkpoint.settings.flow:
         raise InputError(f"--prediction-type does not apply to {checkpoint.name}, which is a flow-matching model.")
     if checkpoint.states_prediction and own != wanted:
         report("note", message=f"{checkpoint.name} says that it predicts {own}. {wanted} is used, as you asked.")
-    return replace(checkpoint, settings=replace(checkpoint.settings, scheduler=scheduler | {"prediction_type": wanted}))
+    settings = replace(checkpoint.settings, scheduler=scheduler | {"prediction_type": wanted})
+    return replace(checkpoint, settings=settings, doubts_prediction=False)

@@ -19,16 +19,16 @@ from engine_builder.networks.tiny_vae import TinyVae
 
 _UNUSABLE_FILE = (Error, OSError, ArithmeticError, LookupError, TypeError, ValueError, RecursionError)
 """A UI's folder holds files of every kind and state, and one that cannot be read simply does not fit."""
-_OTHER_FAMILYS_VAE = {
-    "flux": re.compile(r"sd[ _-]?3"),
-    "sd3": re.compile(r"flux|^ae\b"),
-    "sd1": re.compile(r"xl"),
-    "sd2": re.compile(r"xl"),
-    "sdxl": re.compile(r"^(?!.*xl)"),
+_OWN_VAE = {
+    "flux-": re.compile(r"flux|^ae\b"),
+    "sd3": re.compile(r"sd[ _-]?3"),
+    "sd1": re.compile(r"ft[_-](mse|ema)|kl-f8|sd[ _-]?1"),
+    "sd2": re.compile(r"ft[_-](mse|ema)|kl-f8|sd[ _-]?2"),
+    "sdxl": re.compile(r"xl"),
 }
-"""For each prefix of an alias, this matches the names of VAEs that have its shapes but another latent space.
+"""For each prefix of an alias, this matches the names that say that a VAE is that family's.
 
-FLUX.1's VAE has the shapes of SD 3's, and SDXL's has those of SD 1's, so only a file's name can tell them apart.
+FLUX.1's VAE has the shapes of SD 3's, and SDXL's has those of SD 1's. A file with any other name must be given.
 """
 
 
@@ -40,10 +40,10 @@ class _Candidate(NamedTuple):
 def fitting_vaes(checkpoint: Checkpoint, folder: UiFolder, memo: Memo) -> list[UiFile]:
     """List the VAEs that have the architecture that the model needs."""
     alias = checkpoint.family.alias
-    other_names = [pattern for prefix, pattern in _OTHER_FAMILYS_VAE.items() if alias.startswith(prefix)]
+    own_names = [pattern for prefix, pattern in _OWN_VAE.items() if alias.startswith(prefix)]
     fitting = []
     for file in _distinct(folder.files("vae")):
-        if any(pattern.search(file.path.name.lower()) for pattern in other_names):
+        if not all(pattern.search(file.path.name.lower()) for pattern in own_names):
             continue
         with contextlib.suppress(*_UNUSABLE_FILE):
             changed = with_vae(checkpoint, str(file.path), memo)

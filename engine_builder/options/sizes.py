@@ -1,6 +1,7 @@
 """Read image sizes and ranges of them."""
 
 import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -63,6 +64,16 @@ def make_range(values: Sequence[SizeLike | None], options: Sequence[str]) -> Siz
                 f"{lower_option} {lower} is above {upper_option} {upper}. Sizes must rise from min to opt to max."
             )
     return SizeRange(*sizes)
+
+
+def check_not_one_range(ranges: Sequence[Any]) -> None:
+    """Refuse a list such as ``[256, 512, 768]``, which could be one range or several fixed sizes."""
+    if len(ranges) in (2, 3) and all(isinstance(size, int) for size in ranges):
+        sizes = list(map(str, ranges))
+        raise InputError(
+            f"ranges = {list(ranges)} could be one range, or {len(ranges)} fixed sizes.",
+            f"For one range, write {json.dumps([':'.join(sizes)])}. For fixed sizes, write {json.dumps(sizes)}.",
+        )
 
 
 def parse_range(value: Any) -> SizeRange:

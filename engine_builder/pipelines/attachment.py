@@ -1,13 +1,14 @@
 """Attach engines to a diffusers pipeline that the user made."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import torch
+from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
-from engine_builder.families.adapter import Adapter, PipelineParts
+from engine_builder.families.adapter import TORCH_ADVICE, Adapter, PipelineParts
 from engine_builder.families.common.torch_modules import module_weights, patches_in
 from engine_builder.families.family import Checkpoint
 from engine_builder.families.settings import Settings
@@ -17,13 +18,15 @@ from engine_builder.pipelines.schedulers import refit_scheduler
 from engine_builder.pipelines.textual_inversion import copy_borrowed_tokenizers, link_tokenizers, text_adapters
 from engine_builder.pipelines.tokenizers import with_embeddings
 from engine_builder.weights.arrays import WeightReader
-from engine_builder.weights.weight import Weights
+from engine_builder.weights.weight import Weight, Weights
 
 
 class Attachment:
     """Engines that were put into a pipeline. It keeps the components that they replaced, for ``detach``."""
 
-    def __init__(self, pipe: Any, parts: PipelineParts, engines: Collection[str], report: Reporter) -> None:
+    def __init__(
+        self, pipe: Any, parts: PipelineParts, engines: Collection[str], has_other_vae: bool, report: Reporter
+    ) -> None:
         checkpoint = parts.checkpoint
         components = {}
         for part in engines:
@@ -40,8 +43,7 @@ class Attachment:
         _check_no_part_is_lacking(checkpoint, engines)
         pipeline_support = checkpoint.family.pipeline()
         self._replacements: dict[str, Any] = pipeline_support.replacements(pipe, self._originals, parts, engines)
-        for difference in dict.fromkeys(_differences(pipe, checkpoint, components)):
-            report.warn(f"{difference} The engines of {checkpoint.name} run as they are.")
+        _check_same_images(pipe, checkpoint, components, has_other_vae, report)
         watch_pipelines()
         module: Any
         for name, module in self._replacements.items():
@@ -101,13 +103,15 @@ def _check_no_part_is_lacking(checkpoint: Checkpoint, engines: Collection[str]) 
             raise InputError("The pipeline's own text encoders would not know the embeddings. Build those parts too.")
 
 
-def _differences(pipe: Any, checkpoint: Checkpoint, components: Mapping[str, str]) -> Iterator[str]:
-    """Yield a sentence for each reason why the pipeline's own images would differ from the engines'."""
+def _check_same_images(
+    pipe: Any, checkpoint: Checkpoint, components: Mapping[str, str], has_other_vae: bool, report: Reporter
+) -> None:
+    """Refuse a pipeline whose images the engines would change, other than by the add-ons that their spec names."""
     for part, name in components.items():
         module = getattr(pipe, name, None)
         if module is None:
             if checkpoint.networks[part].KIND:
-                yield f"The pipeline takes no ControlNet, so {part} is not used."
+                report.warn(f"The pipeline takes no ControlNet, so {part} is not used.")
             continue
         if hasattr(module, "nets"):
             if len(module.nets) != len(checkpoint.controlnets):
@@ -116,30 +120,46 @@ def _differences(pipe: Any, checkpoint: Checkpoint, components: Mapping[str, str
                 )
             module = module.nets[checkpoint.controlnets.index(part)]
         if patches := patches_in(module):
-            yield f"The pipeline's {name} has {' and '.join(patches)}, which will not be used."
-        if difference := _weight_difference(module_weights(part, module), checkpoint.weights.get(part)):
-            yield f"The weights of the pipeline's {name} {difference}, and will not be used."
+            raise InputError(
+                f"The pipeline's {name} has {' and '.join(patches)}, which an engine would not run.",
+                f"Load any LoRA after attaching, or use accelerate(). {TORCH_ADVICE}",
+            )
+        if has_other_vae and part in checkpoint.family.AUTOENCODER:
+            continue
+        state_dict = module_weights(part, module)
+        if any(value.is_meta for value in state_dict.values()):  # It has no weights to lose.
+            continue
+        if part not in checkpoint.weights:
+            report.warn(f"The weights of the pipeline's {name} cannot be compared with the engines', which will run.")
+        elif differing := _differing_weight(state_dict, checkpoint.weights[part]):
+            raise InputError(
+                f"The weights of the pipeline's {name} differ from those of {checkpoint.name}, as {differing} shows.",
+                "Give swappable engines the pipeline's own with swap(weights=pipe), or build with Spec(pipe).",
+            )
     needed = checkpoint.settings.scheduler.get("prediction_type", "epsilon")
-    if checkpoint.family.DENOISER in components and pipe.scheduler.config.get("prediction_type", "epsilon") != needed:
-        yield f"The pipeline's scheduler does not have prediction_type {needed}, which the engines need."
+    own = pipe.scheduler.config.get("prediction_type", "epsilon")
+    if checkpoint.family.DENOISER in components and own != needed and not checkpoint.settings.flow:
+        raise InputError(
+            f"The pipeline's scheduler has prediction_type {own}, and the engines' model has {needed}.",
+            "Correct the scheduler, or give Spec the prediction_type.",
+        )
 
 
-def _weight_difference(state_dict: Mapping[str, torch.Tensor], engine_weights: Weights | None) -> str | None:
-    """Say how a module's weights differ from an engine's, or return None if they are equal but for rounding."""
-    if engine_weights is None or any(value.is_meta for value in state_dict.values()):
-        return "cannot be compared with the engines'"
+def _differing_weight(state_dict: Mapping[str, torch.Tensor], engine_weights: Weights) -> str | None:
+    """Name a weight that the module lacks, or in which it differs by more than rounding. LoRAs may be fused or not."""
     read = WeightReader("fp32")
+
+    def is_close(value: torch.Tensor, name: str, weight: Weight) -> bool:
+        expected = torch.from_numpy(read(name, weight))
+        tolerance = 2 * max(torch.finfo(value.dtype).eps, torch.finfo(torch.half).eps)
+        return value.shape == expected.shape and bool(
+            (value.float().cpu() - expected).norm() <= tolerance * expected.norm()
+        )
+
     for name, weight in engine_weights.items():
         if weight.is_unused or "_ip." in name:
             continue
-        try:
-            expected = torch.from_numpy(read(name, weight))
-        except InputError:
-            return "cannot be compared with the engines'"
-        value = state_dict.get(name)
-        if value is None or value.shape != expected.shape:
-            return f"differ from the engines' in {name}"
-        tolerance = 2 * max(torch.finfo(value.dtype).eps, torch.finfo(torch.half).eps)
-        if (value.float().cpu() - expected).norm() > tolerance * expected.norm():
-            return f"differ from the engines' in {name}"
+        forms = dict.fromkeys((replace(weight, deltas=()), weight))
+        if name not in state_dict or not any(is_close(state_dict[name], name, form) for form in forms):
+            return name
     return None

@@ -240,12 +240,14 @@ class Loaded(Mapping[str, Part]):
 
         self._attachments = [attachment for attachment in self._attachments if attachment.attached]
         parts = dataclasses.replace(self.pipeline_parts(), pipelines=self._users_pipelines, borrows_tokenizers=True)
-        attachment = Attachment(pipe, parts, self.keys(), self.loader.report)
+        attachment = Attachment(pipe, parts, self.keys(), bool(self.spec.vae), self.loader.report)
         self._attachments.append(attachment)
         return attachment
 
     def tokenizers(self) -> dict[str, Any]:
         """Return the model's tokenizers, under diffusers' names for them."""
+        if tokenizers := self._tokenizers:  # The lock is held for as long as an image takes.
+            return dict(tokenizers)
         with self.loader.lock:
             self._tokenizers = self._tokenizers or load_tokenizers(self.spec, self.checkpoint, self.loader.report)
             return dict(self._tokenizers)
@@ -267,4 +269,5 @@ class Loaded(Mapping[str, Part]):
             profiles={name: part.engine.profiles for name, part in self.items()},
             cached_modules=loader.cached_modules,
             loras=self._lora_methods,
+            lock=loader.lock,
         )

@@ -79,8 +79,8 @@ class _AdapterState(Struct, frozen=True):
         return loras
 
     def _strengths_in_effect(self, side: int) -> dict[str, float]:
-        """Return the strength of each adapter on one side. Where any adapter is fused, the others do nothing."""
-        return self.fused[side] or {name: self.strengths[name][side] * self.scales[side] for name in self.active}
+        """Return the strength of each adapter on one side. A call's scale does not reach one that is fused."""
+        return {name: self.strengths[name][side] * self.scales[side] for name in self.active} | self.fused[side]
 
 
 class LoraMethods:

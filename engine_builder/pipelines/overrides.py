@@ -3,6 +3,7 @@
 diffusers' own methods pass over a component that is not one of its models, so ``unload_lora_weights`` would do nothing.
 """
 
+import contextlib
 import functools
 import inspect
 import re
@@ -20,6 +21,7 @@ from engine_builder.pipelines.textual_inversion import load_textual_inversion
 
 _OVERRIDDEN_NAMES = "_trt_build_overrides"
 """The attribute in which a pipeline lists the methods that were overridden."""
+_OWN_CLASS = "_trt_build_own_class"
 _LORA_REMOVING_METHODS = ("unload_lora_weights", "disable_lora", "delete_adapters", "unfuse_lora")
 
 
@@ -50,8 +52,12 @@ def _update_overrides(pipe: Any) -> None:
     for name in attributes.pop(_OVERRIDDEN_NAMES, ()):
         attributes.pop(name, None)
     adapters = {name: adapter for name, value in attributes.items() if (adapter := adapter_in(value))}
+    own_class = vars(type(pipe)).get(_OWN_CLASS, type(pipe))
     if not adapters:
+        pipe.__class__ = own_class
         return
+    if not hasattr(pipe, _OWN_CLASS):
+        pipe.__class__ = _with_whole_images(own_class)
     for adapter in adapters.values():
         adapter.parts.pipelines.add(pipe)
     family = next(iter(adapters.values())).parts.checkpoint.family
@@ -63,6 +69,24 @@ def _update_overrides(pipe: Any) -> None:
     methods |= _lora_scale_methods(pipe, parts, adapters)
     attributes.update(methods)
     attributes[_OVERRIDDEN_NAMES] = list(methods)
+
+
+@functools.cache
+def _with_whole_images(pipeline_class: Any) -> type:
+    """Return a subclass during whose calls a swap on another thread waits, so that no image mixes two models."""
+
+    @functools.wraps(pipeline_class.__call__)
+    def call(pipe: Any, *args: Any, **options: Any) -> Any:
+        locks = {
+            id(adapter.parts.lock): adapter.parts.lock for adapter in map(adapter_in, vars(pipe).values()) if adapter
+        }
+        with contextlib.ExitStack() as stack:
+            for _, lock in sorted(locks.items()):
+                stack.enter_context(lock)
+            return pipeline_class.__call__(pipe, *args, **options)
+
+    members = {"__call__": call, "__module__": pipeline_class.__module__, _OWN_CLASS: pipeline_class}
+    return type(pipeline_class.__name__, (pipeline_class,), members)
 
 
 def _refusals(pipe: Any, parts: PipelineParts, adapters: Mapping[str, Adapter]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import diffusers
 import torch
 
+from engine_builder.core.diffusers_internals import packages_needed_by
 from engine_builder.core.errors import InputError
 from engine_builder.families.settings import Settings
 from engine_builder.pipelines.flow_scheduler import FlowScheduler
@@ -199,9 +200,8 @@ def _flow_scheduler(settings: Settings, name: str | None) -> Any:
 def _scheduler_class(class_name: str, name: str) -> Any:
     """Find a scheduler class in diffusers, and check that it is usable. Errors call it ``name``."""
     scheduler_class = getattr(diffusers, class_name, None) if class_name.endswith("Scheduler") else None
-    # For a class whose dependencies are missing, diffusers has a dummy that lists them.
-    if scheduler_class is not None and hasattr(scheduler_class, "_backends"):
-        packages = [package for package in scheduler_class._backends if package != "torch"]
+    if scheduler_class is not None and (needed := packages_needed_by(scheduler_class)):
+        packages = [package for package in needed if package != "torch"]
         raise InputError(f"{name} needs more packages: pip install {' '.join(packages)}")
     if not (hasattr(scheduler_class, "scale_model_input") and hasattr(scheduler_class, "add_noise")):
         raise InputError(

@@ -9,8 +9,9 @@ from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import Reporter
 from engine_builder.engine_cache import EngineCache
 from engine_builder.engines import Engines
+from engine_builder.generation.context import Context
 from engine_builder.generation.family import FamilyModel
-from engine_builder.generation.model import Context, OpenedModel
+from engine_builder.generation.model import OpenedModel
 from engine_builder.generation.open import example_request, open_model, with_defaults
 from engine_builder.generation.parameters import (
     DRAWING_OPTIONS,

@@ -13,7 +13,6 @@ from engine_builder.core.files import FileState, Memo, check_is_not_special, nea
 from engine_builder.weights.weight import (
     SAFETENSORS_FLOATS,
     UNQUANTIZED_ADVICE,
-    Source,
     TensorLayout,
     Weight,
     Weights,
@@ -110,17 +109,15 @@ def read_index(path: Path, memo: Memo) -> TensorIndex:
     is_zip = first_bytes.startswith(_ZIP_MAGIC)
     if not is_zip and _OLD_TORCH_MAGIC not in first_bytes:
         raise InputError(f"{path} is not a weights file: it is {_describe_format(first_bytes)}.")
-    return _index_pickle(file, path, is_zip, memo)
+    return _index_pickle(file, path, memo)
 
 
-def _index_pickle(file: WeightsFile, path: Path, is_zip: bool, memo: Memo) -> TensorIndex:
-    from engine_builder.weights.pickles import PickleIndex, index_pickle
-    from engine_builder.weights.torch_file import TorchFile
+def _index_pickle(file: WeightsFile, path: Path, memo: Memo) -> TensorIndex:
+    from engine_builder.weights.torch_file import TorchFile, index_with_torch
 
-    index = memo("pickle index", [file.state], PickleIndex, lambda: index_pickle(path, is_zip))
-    source: Source = TorchFile(file) if index.needs_torch else file
-    tensors = {name: Weight(source, layout) for name, layout in index.layouts.items()}
-    return TensorIndex(with_scales(tensors), metadata={})
+    layouts = memo("torch index", [file.state], dict[str, TensorLayout], lambda: index_with_torch(path))
+    source = TorchFile(file)
+    return TensorIndex(with_scales({name: Weight(source, layout) for name, layout in layouts.items()}), metadata={})
 
 
 def _index_safetensors(file: WeightsFile, header: bytes, data_start: int) -> TensorIndex:

@@ -1,6 +1,6 @@
-"""Read a pickle through ``torch.load``, for the files whose tensors do not lie in them as plain bytes.
+"""Read a ``.bin`` or ``.ckpt`` file through ``torch.load``, which lets it run no code.
 
-Such a file is seen as the bytes of its tensors, one after another. torch is imported only to index it or to read it.
+The file is seen as the bytes of its tensors, one after another. torch is imported only to index it or to read it.
 """
 
 import bisect
@@ -24,9 +24,35 @@ from engine_builder.core.units import format_bytes
 from engine_builder.weights.state_dicts import find_state_dict
 from engine_builder.weights.weight import TensorLayout, WeightsFile
 
+_TRAINING_STATE = (
+    "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+    "numpy.dtype",
+)
+"""Published files hold objects of these names beside their weights."""
+_LOADING = threading.Lock()
+
+
+class _Ignored:
+    """A stand-in for an object that is not needed. It accepts whatever the pickle gives it."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _ParameterDict(dict[str, Any]):
+    """A stand-in for torch's ``ParameterDict``, which the first textual inversions use."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state["_parameters"])
+
 
 class TorchFile:
-    """A pickle as a ``Source``. The first read loads all of it, and it stays in memory while the source is in use."""
+    """A pickle as a ``Source``. The first read maps it, or loads all of it if it is compressed or very old."""
 
     def __init__(self, file: WeightsFile) -> None:
         self._file = file
@@ -52,10 +78,10 @@ class TorchFile:
         """Return the bytes from the start of the span to the end of the tensor that it starts in."""
         import torch
 
+        self.check_unchanged()  # Reading a mapped file that has been cut short would kill the process.
         with self._lock:
             if not self._tensors:
-                self.check_unchanged()
-                tensors = _load_tensors(self._file.path, may_map=False)
+                tensors = _load_tensors(self._file.path)
                 self._offsets = [layout.offset for layout in _layouts(tensors).values()]
                 self._tensors = list(tensors.values())
         position = bisect.bisect_right(self._offsets, span.start) - 1
@@ -77,7 +103,7 @@ class TorchFile:
 
 def index_with_torch(path: Path) -> dict[str, TensorLayout]:
     """Return where each tensor lies in the file's ``TorchFile``."""
-    return _layouts(_load_tensors(path, may_map=True))
+    return _layouts(_load_tensors(path))
 
 
 def pickled_objects_error(path: Path) -> PickledObjectsError:
@@ -98,17 +124,19 @@ def _layouts(tensors: dict[str, Any]) -> dict[str, TensorLayout]:
     return layouts
 
 
-def _load_tensors(path: Path, may_map: bool) -> dict[str, Any]:
+def _load_tensors(path: Path) -> dict[str, Any]:
     """Load the file's weights by name. Tensors on the meta device have no values, and so are left out."""
     with explaining_missing_packages():
         import torch
 
     try:
-        size, is_plain_zip = _size_when_loaded(path)
-        mapped = may_map and is_plain_zip
+        size, mapped = _size_when_loaded(path)
         if not mapped:
             _check_fits_in_memory(path, size)
-        with warnings.catch_warnings(action="ignore"):  # torch warns of its own deprecated and beta features.
+        stand_ins: list[Any] = [(_Ignored, name) for name in _TRAINING_STATE]
+        stand_ins.append((_ParameterDict, "torch.nn.modules.container.ParameterDict"))
+        # torch warns of its own deprecated and beta features, and its list of allowed names is the whole process's.
+        with _LOADING, warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):
             if mapped:
                 contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             else:
@@ -138,6 +166,8 @@ def _size_when_loaded(path: Path) -> tuple[int, bool]:
             return os.path.getsize(path), False
         with zipfile.ZipFile(stream) as archive:
             members = archive.infolist()
+    if not any(member.filename.endswith("/data.pkl") for member in members):
+        raise InputError(f"{path} is a zip archive, not a checkpoint.", "Unpack it first.")
     is_stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
     return sum(member.file_size for member in members), is_stored and path.suffix != ".safetensors"
 

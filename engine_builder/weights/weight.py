@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError, UnsupportedModelError
 from engine_builder.core.files import FileState
-from engine_builder.networks.network import Network
 
 SAFETENSORS_FLOATS = {
     "F16": ("float16", 2),
@@ -172,19 +171,21 @@ class Edit(msgspec.Struct, frozen=True, kw_only=True):
 Weights = dict[str, Weight]
 
 
-def select_weights(available: Mapping[str, Weight], network: Network, source: object) -> Weights:
-    """Return the weights that the network needs, in its order, after checking their shapes and types.
+def select_weights(available: Mapping[str, Weight], shapes: Mapping[str, tuple[int, ...]], source: object) -> Weights:
+    """Return the weights that ``shapes`` lists, in its order, after checking their shapes and types.
 
     ``source`` names their file in error messages.
     """
-    shapes = network.weights()
     missing = [name for name in shapes if name not in available]
     if missing:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(
             f"{source} lacks the tensor {missing[0]}{more}. It is incomplete, or does not match its architecture."
         )
+    available = dict(available)
     for name, shape in shapes.items():
+        if name.endswith("position_embedding.weight") and available[name].stored.shape[:1] > shape[:1]:
+            available[name] = available[name].rows(0, shape[0])  # Long-CLIP reads a short prompt with its first rows.
         layout = available[name].stored
         if layout.shape != shape:
             raise InputError(

@@ -144,7 +144,7 @@ def test_swaps_are_exact_and_touch_only_what_changes(built, lora, tmp_path):
 def test_a_lora_that_fits_only_in_part_is_refused(model, lora):
     stray = {f"lora_unet_nowhere.lora_{role}.weight": torch.ones(4, 4) for role in ("down", "up")}
     save_file({key: value.clone() for key, value in load_file(lora).items()} | stray, lora)
-    with pytest.raises(eb.InputError, match="1 of its entries match no layer.*lora_unet_nowhere"):
+    with pytest.raises(eb.InputError, match=r"1 of its entries match no layer.*lora_unet_nowhere"):
         keys(model, loras=[lora])
     save_file(stray, lora)
     with pytest.raises(eb.InputError, match="lora_unet_nowhere, match no layer"):

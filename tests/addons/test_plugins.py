@@ -36,6 +36,15 @@ def test_a_plugins_bytes_are_in_the_keys_of_its_parts(model, tmp_path):
     assert keys(model, plugins=[copy])["unet"] != seamless["unet"]
 
 
+def test_editing_what_a_plugin_imports_is_a_miss(model, tmp_path):
+    (tmp_path / "p.py").write_text(f"import numpy\nimport first\n{NOTHING}")
+    (tmp_path / "first.py").write_text("from second import SCALE")
+    (tmp_path / "second.py").write_text("SCALE = 1")
+    before = keys(model, plugins=[tmp_path / "p.py"])
+    (tmp_path / "second.py").write_text("SCALE = 2")
+    assert keys(model, plugins=[tmp_path / "p.py"])["unet"] != before["unet"]
+
+
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [

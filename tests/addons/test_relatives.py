@@ -61,7 +61,7 @@ def test_a_single_file_of_full_size_is_the_unet_that_diffusers_makes(tmp_path, k
         "model.diffusion_model."
         + denoiser_name("up_blocks.1.attentions.0.transformer_blocks.0.norm1.weight", networks["unet"])
     ]
-    with pytest.raises(eb.InputError, match="lacks the tensor"):
+    with pytest.raises(eb.InputError, match=r"lacks the tensor|layers that SDXL lacks"):
         opened(write_sparse(tmp_path / "model.safetensors", shapes))
 
 

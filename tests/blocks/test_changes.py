@@ -5,9 +5,9 @@ import contextlib
 import functools
 import gc
 import itertools
-import time
 import os
 import random
+import time
 import types
 
 import pytest

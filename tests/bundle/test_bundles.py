@@ -174,8 +174,9 @@ def test_an_index_with_no_checksum_is_checked_against_its_configs(bundle):
 def test_a_lora_that_is_merged_in_is_recorded(built, model, tmp_path):
     lora = write_kohya(tmp_path / "film.safetensors", lora_pairs())
     folder = eb.write_bundle(built(swappable=True, loras=[(lora, 0.5)]), tmp_path / "bundle")
-    assert json.loads((folder / "model_index.json").read_text())["_trt_build"]["model"]["loras"] == [[lora.name, 0.5]]
-    with pytest.warns(UserWarning, match="now counts twice"):
+    recorded = json.loads((folder / "model_index.json").read_text())["_trt_build"]["model"]["loras"]
+    assert recorded == [[lora.name, 0.5, 0.5]]
+    with pytest.raises(eb.InputError, match=r"merged into .* already"):
         eb.open_bundle(folder, loras=[lora.rename(tmp_path / "renamed.safetensors")]).load("onnx").close()
     with pytest.warns(UserWarning, match="with them its --lora film"):
         eb.open_bundle(folder, model).load("onnx").close()

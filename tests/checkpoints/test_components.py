@@ -68,6 +68,13 @@ def test_another_text_encoder_replaces_the_models_own(model, make_model, tmp_pat
         keys(model, encoders=[other / "vae"])
 
 
+def test_a_long_clip_reads_77_tokens_with_its_first_77_positions(model, tmp_path):
+    tensors = load_file(weights_path(model, "text_encoder"))
+    (name,) = (name for name in tensors if "position_embedding" in name)
+    save_file(tensors | {name: tensors[name].repeat(4, 1)[:248].contiguous()}, tmp_path / "long.safetensors")
+    assert keys(model, encoders=[tmp_path / "long.safetensors"]) == keys(model)
+
+
 def test_a_vae_of_another_size_is_the_same_as_a_file_and_as_a_folder(model, tmp_path):
     config = CONFIGS["tiny"]["vae"] | {"block_out_channels": [32, 32, 32, 64], "norm_num_groups": 32}
     write_json(tmp_path / "vae/config.json", config)

@@ -6,12 +6,16 @@ import shutil
 
 import pytest
 import torch
-from diffusers import EDMDPMSolverMultistepScheduler, EulerDiscreteScheduler
+from diffusers import DDPMScheduler, EDMDPMSolverMultistepScheduler, EulerDiscreteScheduler, UNet2DConditionModel
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 import engine_builder as eb
+from engine_builder.core.events import DISCARD
+from engine_builder.core.files import no_memo
 from engine_builder.families.stable_diffusion.key_names import denoiser_name
 from engine_builder.pipelines.schedulers import make_scheduler
+from engine_builder.runtime.prediction_type import with_prediction_type
 from tests.checkpoints.test_folders import keys
 from tests.checkpoints.test_single_files import full_shapes, opened, write_sparse
 from tests.generation.test_generate import make
@@ -147,14 +151,30 @@ def test_a_config_beside_the_file_is_heeded(tmp_path, alias, params, expected):
     assert checkpoint.settings.scheduler.items() >= expected.items()
 
 
-@pytest.mark.parametrize(
-    ("alias", "name", "other"), [("sd21", "base", "epsilon"), ("sdxl", "noobVPred", "v_prediction")]
-)
-def test_a_doubtful_prediction_type_is_said_to_be_a_guess(tmp_path, alias, name, other):
+@pytest.mark.parametrize(("alias", "name"), [("sd21", "base"), ("sdxl", "noobVPred")])
+def test_a_prediction_type_is_in_doubt_until_it_is_stated(tmp_path, alias, name):
     path = write_sparse(tmp_path / f"{name}.safetensors", full_shapes(alias))
-    with pytest.warns(UserWarning, match=f"--prediction-type {other}"):
-        opened(path)
-    assert opened(path, prediction_type=other).settings.scheduler["prediction_type"] == other
+    assert opened(path).doubts_prediction and not opened(path, prediction_type="epsilon").doubts_prediction
+
+
+@pytest.mark.parametrize("predicted", ["epsilon", "v_prediction"])
+def test_a_call_of_the_unet_shows_what_it_was_trained_to_predict(model, tmp_path, predicted):
+    torch.manual_seed(0)
+    scheduler = DDPMScheduler.from_pretrained(model / "scheduler")
+    unet = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(model / "unet"))
+    optimizer = torch.optim.Adam(unet.parameters(), 2e-3)
+    prompt = torch.zeros(4, 1, unet.config.cross_attention_dim)
+    for _ in range(40):
+        (latents, noise), timesteps = torch.randn(2, 4, 4, 16, 16), torch.randint(900, 1000, [4])
+        target = noise if predicted == "epsilon" else scheduler.get_velocity(latents, noise, timesteps)
+        result = unet(scheduler.add_noise(latents, noise, timesteps), timesteps, prompt).sample
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(result, target).backward()
+        optimizer.step()
+    folder = shutil.copytree(model, tmp_path / "trained", ignore=shutil.ignore_patterns("unet"))
+    unet.save_pretrained(folder / "unet")
+    checkpoint = with_prediction_type(replace(opened(folder), doubts_prediction=True), no_memo, DISCARD)
+    assert checkpoint.settings.scheduler["prediction_type"] == predicted
 
 
 def test_zero_snr_gets_a_scheduler_that_has_it(tmp_path):

@@ -42,7 +42,7 @@ def test_a_swap_that_writes_nothing_is_caught_and_timings_are_recorded(tmp_path,
     specs = [eb.Spec(first, parts="unet", ranges=["64:64:96"], gpu="sm89", swappable=each) for each in (False, True)]
     for spec in specs:
         eb.ensure(spec, tmp_path / "cache")
-    records = selftest._time_full_size(SILENT, specs, "onnx", tmp_path)
+    records = selftest._time_full_size(SILENT, specs[0], "onnx", tmp_path)
     timed = {record.variant for record in records if (record.stage, record.metric) == ("end_to_end", "p50")}
     assert timed == {"baked", "swappable", "eager"}
     load = WeightFeed.load

@@ -27,6 +27,22 @@ while True:
 """
 
 
+def test_gc_spares_a_blob_that_a_pusher_has_announced():
+    store = Store()
+    manifest = publish(store, KEY, b"plan")
+    (stored,) = manifest.blobs.values()
+    for path in store.manifest_paths():
+        path.unlink()
+    os.utime(store.blobs / stored.name, (0, 0))
+    (store.root / "pushing").mkdir()
+    (store.root / "pushing/notice").write_text(stored.sha256)
+    collect(store)
+    assert (store.blobs / stored.name).exists()
+    (store.root / "pushing/notice").unlink()
+    collect(store)
+    assert not (store.blobs / stored.name).exists()
+
+
 def test_gc_at_every_stage_of_a_build_spares_it(store, spec):
     def empty_the_cache(event):
         if event.stage in ("compile", "publish") and event.kind != "progress":

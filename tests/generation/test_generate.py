@@ -10,11 +10,12 @@ from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.engine_cache import EngineCache
 from engine_builder.families.family import Checkpoint
 from engine_builder.families.registry import FAMILIES
+from engine_builder.generation.context import Context
 from engine_builder.generation.draw import draw
 from engine_builder.generation.family import FamilyModel
 from engine_builder.generation.images import read_image
 from engine_builder.generation.loaded_family import LoadedFamily
-from engine_builder.generation.model import Context, Placement
+from engine_builder.generation.model import Placement
 from engine_builder.options.sizes import Size
 from engine_builder.runtime.timeline import Timeline
 from tests.support.command import run, run_json, run_process
@@ -23,7 +24,9 @@ from tests.support.stock import HEIGHT, LEAST_PSNR, WIDTH, arguments, mask, pict
 
 
 def as_loaded_model(engines):
-    model = FamilyModel(vars(engines.spec), Context(EngineCache(None), engines.runtime, DISCARD))
+    context = Context(EngineCache(None), engines.runtime, DISCARD)
+    model = FamilyModel({"model": engines.checkpoint.family.alias}, context)
+    model.checkpoint = engines.checkpoint
     return LoadedFamily(model, Placement(), engines)
 
 

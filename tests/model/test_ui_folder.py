@@ -264,7 +264,7 @@ def test_extra_paths_are_those_that_comfyui_reads(comfy_source, tmp_path, monkey
 def test_a_confined_folder_finds_nothing_outside_its_bounds(comfy, tmp_path, monkeypatch):
     outside = put(tmp_path / "outside/private.safetensors").parent
     (comfy / "models/vae/ae.safetensors").rename(outside / "ae.safetensors")
-    (comfy / "models/vae/linked.safetensors").symlink_to(outside / "ae.safetensors")
+    (comfy / "models/vae/flux-linked.safetensors").symlink_to(outside / "ae.safetensors")
     (comfy / "models/loras").symlink_to(outside)
     (comfy / "extra_model_paths.yaml").write_text(f"other:\n  vae: {outside}")
     monkeypatch.chdir(outside)
@@ -273,7 +273,7 @@ def test_a_confined_folder_finds_nothing_outside_its_bounds(comfy, tmp_path, mon
         spec, _ = completed(folder, model="model")
         assert len(spec.encoders) == 2 and spec.vae is None
         assert spec.tokenizer == (str(comfy / "comfy") if given == comfy else None)
-        for name in ("private", "linked", "loras/private.safetensors", "../../outside/ae.safetensors"):
+        for name in ("private", "flux-linked", "loras/private.safetensors", "../../outside/ae.safetensors"):
             spec, _ = completed(folder, model="sd15", vae=name, loras=[name])
             assert (spec.vae, spec.loras[0].path) == (name, name)
     spec, _ = completed(UiFolder(comfy, stay_inside=[comfy, outside]), model="model")

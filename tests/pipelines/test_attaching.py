@@ -1,15 +1,15 @@
-"""What a diffusers pipeline would do, and an engine cannot, is warned of or refused."""
+"""What a diffusers pipeline would do, and an engine cannot, is refused."""
 
-import re
 import shutil
+import threading
 
 import pytest
 import torch
-from diffusers import AutoencoderKL
+from diffusers import AutoencoderKL, StableDiffusionPipeline, UNet2DConditionModel, hooks
 
 import engine_builder as eb
 from tests.support.models import edit_weights, lora_pairs, write_kohya
-from tests.support.stock import LEAST_PSNR, agreement, stock_pipeline
+from tests.support.stock import LEAST_PSNR, agreement, psnr, stock_pipeline
 
 
 def circular(pipe, folder):
@@ -35,7 +35,7 @@ PATCHES = {
     "unet has a LoRA": lora,
     "weights of the pipeline's unet differ": fused_lora,
     "unet has FreeU": lambda pipe, folder: pipe.enable_freeu(0.9, 0.2, 1.5, 1.6),
-    "does not have prediction_type epsilon": v_prediction,
+    "has prediction_type v_prediction": v_prediction,
 }
 
 
@@ -47,27 +47,75 @@ def attach(built):
 
 
 @pytest.mark.parametrize("message", PATCHES)
-def test_a_patch_that_will_not_run_is_named(attach, model, tmp_path, message):
+def test_a_patch_that_would_not_run_is_refused(attach, model, tmp_path, message):
     loaded, warned = attach
     pipe = stock_pipeline(model)
     with loaded.attach(pipe):
         assert warned() == []
     PATCHES[message](pipe, tmp_path)
-    loaded.attach(pipe)
-    assert [message in warning for warning in warned()] == [True]
+    with pytest.raises(eb.InputError, match=message):
+        loaded.attach(pipe)
+    assert type(pipe.unet) is UNet2DConditionModel and type(pipe) is StableDiffusionPipeline
 
 
-def test_another_models_pipeline_is_warned_of_and_keeps_what_is_assigned(attach, make_model, model):
+def test_another_models_pipeline_needs_a_swap_and_keeps_what_is_assigned(attach, make_model, model):
     loaded, warned = attach
     pipe, vae = stock_pipeline(make_model(seed=1)), AutoencoderKL.from_pretrained(model / "vae")
     unet, scheduler = pipe.unet, pipe.scheduler
+    with pytest.raises(eb.InputError, match=r"differ from those of.*swap\(weights=pipe\)"):
+        loaded.attach(pipe)
+    loaded.swap(weights=pipe)
     with loaded.attach(pipe):
-        assert [re.search(r"pipeline's (\w+) differ", warning)[1] for warning in warned()] == ["text_encoder", "unet"]
+        assert warned() == []
         pipe.vae = vae
         loaded.swap(prediction_type="v_prediction")
         assert pipe.scheduler.config.prediction_type == "v_prediction"
     assert (pipe.vae, pipe.unet, pipe.scheduler) == (vae, unet, scheduler)
     pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)
+
+
+def test_a_cache_of_attention_is_refused(attach):
+    unet = attach[0].pipeline().unet
+    broadcast = hooks.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500)
+    for apply, config in (
+        (hooks.apply_pyramid_attention_broadcast, broadcast),
+        (hooks.apply_taylorseer_cache, hooks.TaylorSeerCacheConfig()),
+    ):
+        with pytest.raises(eb.InputError, match="no separate layers"):
+            apply(unet, config)
+
+
+def test_a_swap_waits_for_an_image_that_is_being_drawn(attach, model, make_model):
+    loaded, _ = attach
+    swap = threading.Thread(target=loaded.swap, args=(make_model(seed=1),))
+
+    def swap_meanwhile(pipe, step, timestep, tensors):
+        if step == 0:
+            swap.start()
+            swap.join(1)
+        return tensors
+
+    def draw(pipe, **more):
+        return pipe(
+            "a barn", width=32, height=32, num_inference_steps=3, generator=torch.Generator().manual_seed(1), **more
+        )
+
+    image = draw(loaded.pipeline(), callback_on_step_end=swap_meanwhile).images[0]
+    swap.join()
+    assert psnr(image, draw(stock_pipeline(model)).images[0]) >= LEAST_PSNR
+    assert agreement(loaded.pipeline(), stock_pipeline(make_model(seed=1))) >= LEAST_PSNR
+
+
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+def test_fusing_one_lora_leaves_the_others_on(attach, model, tmp_path):
+    ours, theirs = attach[0].pipeline(), stock_pipeline(model)
+    for pipe in (ours, theirs):
+        for seed, name in enumerate("ab"):
+            file = write_kohya(tmp_path / f"{name}{id(pipe)}.safetensors", lora_pairs("tiny", seed, parts=["unet"]))
+            pipe.load_lora_weights(file, adapter_name=name)
+        pipe.set_adapters(["a", "b"])
+    ours.fuse_lora(adapter_names=["a"])
+    assert agreement(ours, theirs) >= LEAST_PSNR
 
 
 def test_a_method_that_cannot_be_honoured_says_what_to_do(attach, model, tmp_path):

@@ -53,7 +53,7 @@ def test_a_pipeline_from_an_attached_sdxl_shares_its_loras_and_their_scale(built
         ours, theirs = (diffusers.AutoPipelineForImage2Image.from_pipe(pipe) for pipe in (mine, reference))
         scaled = {"num_inference_steps": 2, "strength": 1, "cross_attention_kwargs": {"scale": 0.5}}
         assert agreement(ours, theirs, "img2img", **scaled) >= LEAST_PSNR
-        assert loaded.spec.loras == ((str(lora), 1.0),)
+        assert loaded.spec.loras == ((str(lora), 1.0, 1.0),)
         ours.unload_lora_weights(), theirs.unload_lora_weights()
         assert agreement(ours, theirs, "img2img", **scaled) >= LEAST_PSNR and not loaded.spec.loras
 

@@ -9,6 +9,6 @@ from engine_builder.pipelines.tokenizers import load_tokenizers
 
 
 def test_offline_the_advice_is_a_tokenizer_and_not_a_swappable_build():
-    with pytest.raises(eb.Error, match=r"(?s)--tokenizer DIR.*Spec\(tokenizer=.*Cannot get") as refusal:
+    with pytest.raises(eb.Error, match=r"(?s)Cannot get.*--tokenizer DIR.*Spec\(tokenizer=") as refusal:
         load_tokenizers(eb.Spec("sd15", swappable=True), FAMILIES["sd15"].published("sd15"), SILENT)
     assert "swappable" not in str(refusal.value)

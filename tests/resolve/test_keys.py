@@ -136,7 +136,7 @@ def test_additions_change_the_parts_that_they_touch(model, model_copy, tmp_path)
     assert all(changed(base, variant) == {"unet"} for variant in variants)
     assert len({variant["unet"] for variant in variants}) == 4
     assert changed(base, keys(model, controlnets=[write_controlnet(tmp_path / "net")])) == {"unet", "controlnet"}
-    assert "unet" in changed(base, keys(model, static=True)) & changed(base, keys(model, ranges=[512, 768]))
+    assert "unet" in changed(base, keys(model, static=True)) & changed(base, keys(model, ranges=["512", "768"]))
     assert keys(model, vae=model_copy / "vae") == base
     edit_weights(model_copy, "vae", lambda weights: {name: value + 1 for name, value in weights.items()})
     assert changed(base, keys(model, vae=model_copy / "vae")) == {"vae_decoder", "vae_encoder"}

@@ -1,5 +1,6 @@
 """One request opens its model once, and looks each plan up once."""
 
+import shutil
 import time
 from unittest import mock
 
@@ -42,14 +43,12 @@ def test_loading_sees_a_config_that_changed_after_the_lookup(built, model_copy):
 
 def test_loading_repeats_the_warnings_of_a_model_that_is_open_already(built, shared, model, tmp_path):
     built(swappable=True)
-    pairs = lora_pairs()
-    part, layer = next(iter(pairs))
-    stray = pairs.pop((part, layer))
-    write_kohya(tmp_path / "stray.safetensors", pairs | {(part, "no_such_layer"): stray})
+    vae = shutil.copytree(model / "vae", tmp_path / "vae")
+    edit_json(vae / "config.json", scaling_factor=0.3)
     let_files_settle()
-    spec = small_spec(model, swappable=True, loras=[tmp_path / "stray.safetensors"])
+    spec = small_spec(model, swappable=True, vae=vae)
     engines = eb.find(spec, shared / "cache", on_event=lambda event: None)
-    with spy(opener, "open_checkpoint") as opened, pytest.warns(UserWarning, match="match no layer"):
+    with spy(opener, "open_checkpoint") as opened, pytest.warns(UserWarning, match="may be for another family"):
         engines.load("onnx").close()
     assert opened.call_count == 0
 

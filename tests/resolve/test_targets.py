@@ -115,10 +115,7 @@ def test_half_installed_tensorrt(machine, model):
     machine.set(fault="import")
     assert "--swappable" in run_process("--help").stdout
     assert 'pip install --force-reinstall "tensorrt-rtx' in run("doctor", status=4).stdout
-    assert (
-        "libnvinfer.so.11: cannot open shared object file). Install it: pip install"
-        in run_process(model, status=4).stderr
-    )
+    assert "libnvinfer.so.11: cannot open shared object file). Run: pip install" in run_process(model, status=4).stderr
 
 
 def test_doctor_mends_an_old_driver_and_an_unserved_gpu(machine):
@@ -194,6 +191,7 @@ def test_a_portable_plan_serves_this_gpu_with_no_build(machine, store, model):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the plan was not tried on the GPU")
 def test_bundles_and_remotes_get_portable_plans(machine, store, spec, tmp_path):
     machine.set(fault="cpu torch")  # This skips the trials.
     engines = eb.ensure(spec)

@@ -208,7 +208,7 @@ def test_running_out_of_gpu_memory_is_not_damage(gpu, machine):
 def test_a_new_plan_must_give_finite_output_to_be_published(machine, store, model):
     spec, before = eb.Spec(model, parts="vae_encoder", min_size=64, opt_size=64), files_under(store.entries)
     machine.set(fault="nan")
-    with pytest.raises(eb.BuildError, match=r"vae_encoder.*NaN.*--precision"):
+    with pytest.raises(eb.BuildError, match=r"(?s)vae_encoder.*NaN.*--precision"):
         eb.ensure(spec)
     assert files_under(store.entries) == before
     machine.set(fault="cpu torch")

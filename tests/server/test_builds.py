@@ -12,6 +12,7 @@ import engine_builder as eb
 from engine_builder.model.opener import ModelOpener
 from engine_builder.resolve.resolution import resolve
 from tests.support.command import all_gone, run, run_json, statuses
+from tests.support.graphs import unpack_graphs
 from tests.support.soundness import assert_recovers
 
 SMALL = {"model": "my model", "parts": "vae_encoder", "gpu": "sm89"}
@@ -62,6 +63,19 @@ def test_a_client_builds_and_generates_and_a_second_cache_pulls(serve, store, mo
     log = service.stop()
     (generated,), (built,) = ([line for line in log if name in line] for name in ("images_per_second", "build"))
     assert generated["seconds"] == result["seconds"] and built["seconds"]["unet compile"] > 0
+
+
+def test_only_what_the_service_built_is_signed_and_clients_cannot_fill_its_disk(serve, store, models, tmp_path):
+    public = run_json("keygen", tmp_path / "key")["public_key"]
+    spec = eb.Spec(**SMALL | {"model": models / "my model"})
+    eb.ensure(spec, unpack_graphs(tmp_path / "elsewhere").folder)
+    eb.ensure(dataclasses.replace(spec, remote=tmp_path / "elsewhere", allow_unsigned=True), build=False)
+    service = serve("--sign-key", tmp_path / "key", "--max-cache", "1kB")
+    pull = (models / "my model", "--gpu", "sm89", "--parts", "vae_encoder", "--cache-dir", tmp_path / "second")
+    assert "signed" in run(*pull, "--remote", service.url, "--trust", public, "--no-build", status=3).stderr
+    assert statuses(service.post("/builds", **SMALL)) == {"vae_encoder": "cached"}
+    refusal = service.http.post("/builds", json=SMALL | {"parts": "vae_decoder"})
+    assert refusal.is_error and "--max-cache" in refusal.text
 
 
 def test_fifty_equal_requests_make_one_build(serve, store, models):

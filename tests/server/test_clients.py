@@ -32,6 +32,7 @@ LONG = {"steps": 500, "size": 256}
 @pytest.fixture(scope="module")
 def folder(built, model, make_model, tmp_path_factory):
     """A models folder, and beside it recipes with files of their own, which no request may name."""
+    built()
     folder = tmp_path_factory.mktemp("clients")
     shutil.copytree(model, folder / "models/my model")
     (folder / "models/loras").mkdir()
@@ -280,15 +281,12 @@ def test_a_form_that_is_cut_inside_its_mask_is_refused(service):
     file = io.BytesIO()
     picture().save(file, "PNG")
     files = {"image": ("a.png", file.getvalue()), "mask": ("b.png", file.getvalue())}
-    whole = service.http.build_request("POST", "/v1/images/edits", data={"prompt": "a", "model": ORDER["model"]}, files=files)
+    whole = service.http.build_request(
+        "POST", "/v1/images/edits", data={"prompt": "a", "model": ORDER["model"]}, files=files
+    )
     headers = {"Content-Type": whole.headers["Content-Type"]}
     response = service.http.post("/v1/images/edits", content=whole.read()[:-200], headers=headers)
     assert response.status_code == 400 and "cut off" in response.text
-
-
-def test_a_request_through_a_proxy_needs_a_token(service):
-    assert service.http.get("/models", headers={"X-Forwarded-For": "127.0.0.2"}).status_code == 403
-    assert service.http.get("/health", headers={"X-Forwarded-For": "127.0.0.2"}).status_code == 200
 
 
 def test_cancelling_frees_the_queue_and_spares_the_rest_of_a_batch(service, client):

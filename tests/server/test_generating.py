@@ -42,7 +42,9 @@ def test_concurrent_callers_each_get_their_own_image(serve, built, shared, model
     several = service.post("/generate", **ORDER | {"prompts": ["cat", "dog"], "count": 2, "seed": 7})
     assert [image["seed"] for image in several["images"]] == [7, 8, 9, 10]
     assert "--no-build" in service.refusal("/generate", 409, **ORDER | {"prompts": ["cat " * 300]})  # It is never cut.
-    assert "this bundle reads" in service.refusal("/generate", 400, **ORDER | {"prompts": ["cat " * 300], "model": "bundle", "gpu": []})
+    assert "this bundle reads" in service.refusal(
+        "/generate", 400, **ORDER | {"prompts": ["cat " * 300], "model": "bundle", "gpu": []}
+    )
     assert "51 steps" in service.refusal("/generate", 400, **ORDER | {"scheduler": "lcm", "steps": 51})
     assert "cannot take" in service.refusal("/generate", 400, **ORDER | {"scheduler": "UnCLIPScheduler"})
     made = service.metric("images_total")

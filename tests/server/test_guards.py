@@ -45,6 +45,12 @@ def test_every_field_that_takes_a_path_says_so():
 
 
 @on_one_server
+def test_a_request_through_a_proxy_needs_a_token(service):
+    assert service.http.get("/models", headers={"X-Forwarded-For": "127.0.0.2"}).status_code == 403
+    assert service.http.get("/health", headers={"X-Forwarded-For": "127.0.0.2"}).status_code == 200
+
+
+@on_one_server
 def test_loopback_refuses_foreign_hosts_and_origins(service):
     port = service.url.rpartition(":")[2]
 

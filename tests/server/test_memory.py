@@ -16,8 +16,8 @@ from engine_builder.cache.store import Store
 from engine_builder.core.events import DISCARD
 from engine_builder.engine_cache import EngineCache
 from engine_builder.generation import draw
+from engine_builder.generation.context import Context
 from engine_builder.generation.images import read_image
-from engine_builder.generation.model import Context
 from engine_builder.generation.open import open_model
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.place import place

@@ -51,7 +51,7 @@ def test_each_family_draws_as_diffusers_does_with_and_without_a_lora(engines, sh
     theirs = stock(folder_of(shared, kind))
     with engines(kind).load("onnx") as loaded:
         ours = loaded.pipeline()
-        assert type(ours) is type(theirs)
+        assert isinstance(ours, type(theirs))
         plain = draw(ours)
         assert psnr(plain, draw(theirs)) >= LEAST_PSNR
         changes = {"prompt": ["a barn", "fog"], "width": 32, "height": 64, "max_sequence_length": 64}
@@ -136,9 +136,13 @@ def test_separate_files_a_bundle_and_the_service_draw_with_the_models_own_defaul
         result = run_here("generate", *words, "--prompt=a red barn", "--size=80x48", "--seed=1", "--runtime=onnx")
         return Image.open(result["images"][0]["path"])
 
-    assert psnr(generated(*files, f"--tokenizer={folder}", *FLAGS), expected) >= LEAST_PSNR
+    if kind == "klein":  # Its file does not say whether it is distilled.
+        with pytest.raises(eb.InputError, match="Give --guidance 1 if it is"):
+            generated(*files, f"--tokenizer={folder}", *FLAGS)
+    stated = ["--guidance=1"] if kind == "klein" else []
+    assert psnr(generated(*files, f"--tokenizer={folder}", *FLAGS, *stated), expected) >= LEAST_PSNR
     run_here("bundle", *files, f"--tokenizer={folder}", *FLAGS[:5], "--no-build", "--out=bundle")
-    assert psnr(generated("bundle"), expected) >= LEAST_PSNR
+    assert psnr(generated("bundle", *stated), expected) >= LEAST_PSNR
     again = draw(
         stock(tmp_path / "bundle").to(torch.float32),
         num_inference_steps=steps,

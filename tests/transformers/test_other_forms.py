@@ -42,19 +42,19 @@ def write_klein(path, prompt_width=7680):
 
 
 @pytest.mark.parametrize(
-    ("name", "steps", "note"),
+    ("name", "steps"),
     [
-        ("flux-2-klein-base-4b", 50, "undistilled"),
-        ("flux2KleinBase4B", 50, "undistilled"),
-        ("KLEIN_BASE", 50, "undistilled"),
-        ("anime_based_v2", 4, "taken to be distilled"),
-        ("database", 4, "taken to be distilled"),
+        ("flux-2-klein-base-4b", 50),
+        ("flux2KleinBase4B", 50),
+        ("KLEIN_BASE", 50),
+        ("anime_based_v2", 4),
+        ("database", 4),
     ],
 )
-def test_base_counts_only_as_a_whole_word(tmp_path, name, steps, note):
-    checkpoint, messages = opened(write_klein(tmp_path / f"{name}.safetensors"))
+def test_base_counts_only_as_a_whole_word(tmp_path, name, steps):
+    checkpoint, _ = opened(write_klein(tmp_path / f"{name}.safetensors"))
     assert (checkpoint.settings.steps, checkpoint.settings.distilled) == (steps, steps == 4)
-    assert note in messages
+    assert checkpoint.other_settings.distilled != checkpoint.settings.distilled
 
 
 def test_klein_9b_gets_qwen3_8b_and_dev_is_refused_by_name(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from engine_builder.bench.numerics import ERROR_LIMITS
+from engine_builder.blocks.comparison import PART_TOLERANCES
 from engine_builder.networks.language import T5
 from engine_builder.networks.layer_format import own_format
 from engine_builder.runtime.onnx_runner import as_onnx_input, make_onnx_session
@@ -41,7 +41,7 @@ def test_it_would_overflow_fp16_so_it_is_built_in_bf16(built, real):
     with engines.load("onnx") as loaded:
         ours = loaded["text_encoder_2"](input_ids=ids).float()
     print("bf16, padded and full:", errors := list(map(error, ours, expected[0])))
-    assert max(errors) < ERROR_LIMITS["onnx"]["bf16"]
+    assert max(errors) < PART_TOLERANCES["onnx"]["bf16"]
 
 
 class Quantized(T5, frozen=True):
@@ -70,5 +70,5 @@ def test_the_limits_of_quantization_hold_on_trained_weights(real, folder, tmp_pa
     (ours,) = make_onnx_session(onnx.load(tmp_path / "graph.onnx")).run(None, feeds)
     padded, full = map(error, torch.from_numpy(ours), expected[0])
     print(f"{form}, padded and full:", padded, full)
-    assert 0.01 < full < ERROR_LIMITS["onnx"][form]
+    assert 0.01 < full < PART_TOLERANCES["onnx"][form]
     assert padded > 2 * full, "unmasked padding magnifies the error, which is why plans keep T5 in 16 bits"

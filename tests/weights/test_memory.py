@@ -52,13 +52,13 @@ def test_a_stock_architecture_is_told_from_its_tensors_under_either_names(alias)
     assert marked.settings.scheduler["prediction_type"] == "v_prediction"
 
 
-def test_another_size_is_inferred_and_what_no_shape_tells_is_warned_of_or_given(model):
+def test_another_size_is_inferred_and_what_no_shape_tells_must_be_given(model):
     config = CONFIGS["sd15"]["unet"] | {"block_out_channels": [320, 640], "layers_per_block": 3, "in_channels": 9}
     config |= {"down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"], "transformer_layers_per_block": [1, 4]}
     config |= {"up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"]}
     stock = FAMILIES["sd15"].networks["unet"]
     assert opened(empty("unet", config)).networks["unet"] == stock.from_config(config)
-    with pytest.warns(UserWarning, match="assumed to have attention_head_dim 8 and norm_num_groups 32"):
+    with pytest.raises(eb.InputError, match="do not tell its attention_head_dim or norm_num_groups"):
         opened({"unet": unet_of(model)})
     given = eb.InMemory({"unet": unet_of(model)}, {"unet": {"attention_head_dim": 2, "norm_num_groups": 8}})
     assert opened(given).networks["unet"] == opened(model).networks["unet"] and not opened(given).warnings
@@ -163,7 +163,7 @@ def test_bad_weights_are_refused_and_the_old_ones_stay(built, model):
         loaded.pipeline()
 
 
-def test_what_a_live_module_has_beyond_its_weights_is_used_refused_or_warned_of(built, model, tmp_path):
+def test_what_a_live_module_has_beyond_its_weights_is_used_or_refused(built, model, tmp_path):
     pipe = stock_pipeline(model)
     lora = write_kohya(tmp_path / "lora.safetensors", lora_pairs(parts=["unet"], layers="attn"))
     pipe.load_lora_weights(tmp_path, weight_name=lora.name)
@@ -178,5 +178,5 @@ def test_what_a_live_module_has_beyond_its_weights_is_used_refused_or_warned_of(
     with pytest.raises(eb.InputError, match="changed in place"):
         eb.find(spec)
     pipe.enable_freeu(0.9, 0.2, 1.3, 1.4)
-    with pytest.warns(UserWarning, match="has FreeU"):
+    with pytest.raises(eb.InputError, match="has FreeU"):
         opened(pipe)

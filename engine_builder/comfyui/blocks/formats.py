@@ -8,6 +8,7 @@ import torch
 from comfy import model_management
 from comfy.quant_ops import QuantizedTensor
 
+from engine_builder.comfyui.internals import multiplies_in_full_precision
 from engine_builder.core.errors import CaptureError
 from engine_builder.networks.layer_format import KERNEL_ALIGNMENT, NVFP4_TILE, OWN_TYPE, LayerFormat
 from engine_builder.target.machine import WITH_NVFP4, WITHOUT_FP8, Target
@@ -68,8 +69,7 @@ def stored_format(layer: Any, usable: frozenset[str]) -> LayerFormat | None:
         plain_fp8 = LayerFormat("fp8", has_one_scale=True, converted_to=converted_to)
         return plain_fp8 if is_plain_fp8 and "fp8" in usable else None
     quantization = _QUANTIZATIONS.get(str(name))
-    wants_full_precision = layer._full_precision_mm or getattr(layer, "comfy_force_cast_weights", False)
-    if quantization is None or quantization not in usable or wants_full_precision:
+    if quantization is None or quantization not in usable or multiplies_in_full_precision(layer):
         return None
     if quantization == "nvfp4" and any(side % tile for side, tile in zip(weight.shape, NVFP4_TILE, strict=True)):
         return None

@@ -20,6 +20,7 @@ from engine_builder.capture.module_state import Slot
 from engine_builder.capture.tracing import TensorForm
 from engine_builder.comfyui.blocks.formats import is_loaded_dynamically, is_patched_at_each_call, loaded_type
 from engine_builder.comfyui.blocks.prefetch import drop_prefetched
+from engine_builder.comfyui.internals import stored_values
 from engine_builder.core.errors import CaptureError
 from engine_builder.networks.layer_format import LayerFormat
 
@@ -150,7 +151,9 @@ class BorrowedWeights:
         input_scale = layer._parameters.get("input_scale", one)
         if input_scale is not one and (input_scale.device, input_scale.dtype) != (one.device, one.dtype):
             input_scale = model_management.cast_to_device(input_scale, self._device, one.dtype)
-        return StoredWeight(weight._qdata, params.scale.float(), input_scale, getattr(params, "block_scale", None))
+        return StoredWeight(
+            stored_values(weight), params.scale.float(), input_scale, getattr(params, "block_scale", None)
+        )
 
 
 def _dense(weight: torch.Tensor, form: TensorForm) -> torch.Tensor:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from engine_builder.blocks.comparison import compare
+from engine_builder.blocks.comparison import PART_TOLERANCES, compare
 from engine_builder.blocks.verdicts import Times, Verdict, VerdictFile, best_time
 from engine_builder.cache.store import Store
 from engine_builder.comfyui.settings import CannotRunError, TorchIsFasterError
@@ -13,8 +13,6 @@ from engine_builder.core.errors import is_out_of_memory
 from engine_builder.plans.plan import Engine
 from engine_builder.target.fit import gpu_to_run_on
 
-_TOLERANCES = {"fp32": 5e-3, "fp16": 2e-2, "bf16": 0.1, "fp8": 0.2, "int8": 0.2}
-"""The relative error that a whole network may have, by the least exact type on either side."""
 _TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _passed: dict[tuple[str, torch.device], Times | None] = {}
 """The plans that have matched in this process, by their keys. They are never timed on the CPU."""
@@ -76,9 +74,8 @@ class PlanCheck:
             self.was_skipped = True
             return result
         types = (self._engine.quantization or self._engine.precision, _TYPE_NAMES.get(expected.dtype, "fp32"))
-        comparison = compare(
-            [result.float().flatten(1)], [expected.float().flatten(1)], [], max(_TOLERANCES[name] for name in types)
-        )
+        tolerance = max(PART_TOLERANCES["tensorrt"][name] for name in types)
+        comparison = compare([result.float().flatten(1)], [expected.float().flatten(1)], [], tolerance)
         if not comparison.matches:
             _mismatches[self._model_key] = comparison.error
         elif self._file:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from comfy import model_management
 
+from engine_builder.comfyui.internals import UNET_FORWARD
 from engine_builder.comfyui.settings import KEY, OBSTACLES, CannotRunError, NodeSettings
 from engine_builder.comfyui.whole import obstacles
 from engine_builder.comfyui.whole.part_runner import PartRunner
@@ -116,17 +117,17 @@ class UNetRun:
         """Clones share their record of patched objects, so loading any of them undoes this."""
         clone = self._patcher.clone()
         self._patched_clone = clone  # It is kept alive, because a dynamic patcher offloads its wrappers when freed.
-        clone.add_object_patch(f"{_ATTRIBUTE}._forward", self.forward)
+        clone.add_object_patch(f"{_ATTRIBUTE}.{UNET_FORWARD}", self.forward)
         self._patcher.model_patches_to(clone.load_device)
         self._patcher.model_patches_to(clone.model_dtype())
         clone.patch_model(load_weights=False)
 
     def _restore_forward(self) -> None:
         """Give the UNet its own method back, if ours is still in place."""
-        if vars(self._module).get("_forward") == self.forward:
+        if vars(self._module).get(UNET_FORWARD) == self.forward:
             self._patcher.unpatch_model(unpatch_weights=False)
             # ComfyUI puts back a bound method, which would keep the model from being freed.
-            delattr(self._module, "_forward")
+            delattr(self._module, UNET_FORWARD)
 
     def check_finite(self, latents: torch.Tensor) -> None:
         self.runner.check_finite()
@@ -182,7 +183,7 @@ class UNetRun:
     def _call_torch(self, arguments: Mapping[str, Any]) -> torch.Tensor:
         """ComfyUI's UNet empties the lists of a ControlNet's residuals, so it is given copies."""
         control = arguments.get("control") and {name: list(values) for name, values in arguments["control"].items()}
-        output: torch.Tensor = self._module._forward(**{**arguments, "control": control})
+        output: torch.Tensor = getattr(self._module, UNET_FORWARD)(**{**arguments, "control": control})
         return output
 
     def _load_torch_model(self) -> None:

@@ -1,11 +1,13 @@
 """Swap a part's network for that of another file or folder."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from engine_builder.core.errors import UnsupportedModelError
 from engine_builder.core.files import read_json
 from engine_builder.families.family import Checkpoint
 from engine_builder.networks.network import Network
@@ -33,3 +35,18 @@ def likeliest_encoder(candidates: Mapping[str, Network], published: Mapping[str,
         if getattr(network, "hidden_act", None) == getattr(published[part], "hidden_act", None):
             return part
     return next(iter(candidates))
+
+
+def with_unused_tensors(
+    checkpoint: Checkpoint, names: Collection[str], unused: Sequence[str], source: object
+) -> Checkpoint:
+    """Refuse a file whose networks have layers that ours lack. What merging tools leave beside them gets a warning."""
+    networks = {name.partition(".")[0] for name in set(names).difference(unused)}
+    for name in unused:
+        if name.partition(".")[0] in networks and re.search(r"(blocks?|layers)\.\d+\..*weight$", name):
+            raise UnsupportedModelError(
+                f"{source} has layers that {checkpoint.family.title} lacks, such as {name}. It would run in part."
+            )
+    return checkpoint.with_warning(
+        f"{source}: {len(unused)} of its tensors match no layer and are not used, such as {unused[0]}."
+    )

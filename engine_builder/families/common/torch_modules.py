@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from engine_builder.core.diffusers_internals import accelerate_hooks
 from engine_builder.families.common.key_names import published_name
 
 _PLAIN_ATTENTION = re.compile(r"(Fused|XFormers|Sliced)?(Flux2?|Joint)?(ParallelSelf)?AttnProcessor(2_0)?")
@@ -18,7 +19,7 @@ def patches_in(module: Any) -> list[str]:
         "FreeU": any(getattr(layer, "b1", None) for layer in layers),
         "circular padding": any(getattr(layer, "padding_mode", "zeros") != "zeros" for layer in layers),
         "hooks": any(_has_foreign_hooks(layer) for layer in layers),
-        "a replaced forward": any("forward" in vars(layer) and not hasattr(layer, "_hf_hook") for layer in layers),
+        "a replaced forward": any("forward" in vars(layer) and not accelerate_hooks(layer)[0] for layer in layers),
         **{name: not _PLAIN_ATTENTION.fullmatch(name) for name in processors},
     }
     return [patch for patch, present in is_present.items() if present]

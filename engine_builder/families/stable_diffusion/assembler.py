@@ -11,7 +11,12 @@ from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError, with_context
 from engine_builder.core.files import read_config, read_json, read_model_params
-from engine_builder.families.common.replacing import likeliest_encoder, read_encoder_config, with_network
+from engine_builder.families.common.replacing import (
+    likeliest_encoder,
+    read_encoder_config,
+    with_network,
+    with_unused_tensors,
+)
 from engine_builder.families.family import Checkpoint
 from engine_builder.families.file_kinds import identify_tensors
 from engine_builder.families.lora_target import LoraTarget
@@ -72,9 +77,7 @@ class StableDiffusionAssembler:
                 role = "with --vae" if parts[0] in family.AUTOENCODER else f"as the {parts[0]}"
                 kind = identify_tensors(tensors)
                 raise kind.error(f"{source} was given {role}, but it is {kind}.")
-            checkpoint = checkpoint.with_warning(
-                f"{source}: {len(unused)} of its tensors match no layer and are not used, such as {unused[0]}."
-            )
+            checkpoint = with_unused_tensors(checkpoint, tensors.keys(), unused, source)
 
         weights = dict(checkpoint.weights)
         for part in parts:

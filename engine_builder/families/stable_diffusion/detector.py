@@ -30,8 +30,7 @@ class StableDiffusionDetector:
         self._family = family
 
     def detect(self, model: ModelDescription) -> Checkpoint | None:
-        warnings: list[str] = []
-        networks = self._file_networks(model.file) if model.file else self._component_networks(model, warnings)
+        networks = self._file_networks(model.file) if model.file else self._component_networks(model)
         if not networks:
             return None
         may_overflow = self._family.vae_overflows or "unet" not in networks  # A VAE on its own may be SDXL's.
@@ -42,7 +41,6 @@ class StableDiffusionDetector:
             settings=self._family.settings,
             folder=model.folder,
             vae_overflows=may_overflow and model.vae_config.get("force_upcast") is not False,
-            warnings=tuple(dict.fromkeys(warnings)),
         )
         if model.file is not None:
             checkpoint = self._with_missing_parts(checkpoint, model.file.weights)
@@ -103,8 +101,8 @@ class StableDiffusionDetector:
         published = unet_of(self._family.networks)
         return all(getattr(unet, mark) == getattr(published, mark) for mark in _FAMILY_MARKS)
 
-    def _component_networks(self, model: ModelDescription, warnings: list[str]) -> dict[str, Network] | None:
-        """Read each component's networks, adding to ``warnings`` what had to be assumed about them."""
+    def _component_networks(self, model: ModelDescription) -> dict[str, Network] | None:
+        """Read each component's networks."""
         networks: dict[str, Network] = {}
         for name, component in model.components.items():
             parts = [part for part in self._family.parts_in(name) if part in PARSERS]
@@ -115,7 +113,7 @@ class StableDiffusionDetector:
                     if inferred.get("latent_channels", LATENT_CHANNELS) != LATENT_CHANNELS:
                         return None
                     networks[part] = infer_config.parse_network(PARSERS[part], inferred, component.config, name)
-                    warnings += infer_config.assumption_warnings(name, inferred, component.config)
+                    infer_config.check_nothing_is_assumed(name, inferred, component.config)
             if parts and networks.keys().isdisjoint(parts):
                 kind = identify_tensors(component.weights)
                 raise InputError(f"The {name} in memory lacks its first layers: it is {kind}.")

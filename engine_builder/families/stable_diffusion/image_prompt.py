@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 import transformers
-from diffusers.loaders import UNet2DConditionLoadersMixin
 from diffusers.models.embeddings import MultiIPAdapterImageProjection
 
+from engine_builder.core.diffusers_internals import image_projection_of
 from engine_builder.core.errors import InputError
 from engine_builder.families.adapter import PipelineParts
 from engine_builder.weights.arrays import WeightReader
@@ -19,7 +19,7 @@ def load_image_projection(parts: PipelineParts) -> Any:
         weights = parts.checkpoint.image_projection
         state_dict = {name: torch.tensor(read(name, weight)) for name, weight in weights.items()}
         try:
-            layer = UNet2DConditionLoadersMixin._convert_ip_adapter_image_proj_to_diffusers(None, state_dict, False)
+            layer = image_projection_of(state_dict)
         except (KeyError, RuntimeError) as error:
             raise InputError(f"The image_proj of the --ip-adapter is not of a known kind: {error}") from error
         projection = MultiIPAdapterImageProjection([layer]).requires_grad_(False)

@@ -97,19 +97,18 @@ def distilled_unet(published: UNet, tensors: Weights) -> UNet:
     return published
 
 
-def assumption_warnings(component: str, inferred: Mapping[str, Any], stated: Mapping[str, Any]) -> list[str]:
-    """Return a warning if a component has an unpublished width, and settings that had to be assumed."""
+def check_nothing_is_assumed(component: str, inferred: Mapping[str, Any], stated: Mapping[str, Any]) -> None:
+    """Refuse a component that has an unpublished width, and settings that its shapes do not tell."""
     prefix = next(prefix for prefix in _ASSUMPTIONS if component.startswith(prefix))
     width_setting, assumed_settings = _ASSUMPTIONS[prefix]
     width = inferred[width_setting]
     widths = width if isinstance(width, list) else [width]
-    assumed = [f"{name} {inferred.get(name, _USUAL_NORM_GROUPS)}" for name in assumed_settings if name not in stated]
-    if not assumed or set(widths) <= _PUBLISHED_WIDTHS:
-        return []
-    return [
-        f"The {component} in memory has a size of its own, and is assumed to have {' and '.join(assumed)}. "
-        "Its images are wrong if it does not. Give its config: InMemory(weights, config)."
-    ]
+    unknown = [name for name in assumed_settings if name not in stated]
+    if unknown and not set(widths) <= _PUBLISHED_WIDTHS:
+        raise InputError(
+            f"The {component} in memory has a size of its own, and its shapes do not tell its {' or '.join(unknown)}.",
+            "Give its config: InMemory(weights, config).",
+        )
 
 
 def _unet_config(tensors: Weights) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def with_sampling_settings(checkpoint: Checkpoint, model: ModelDescription) -> C
         checkpoint = _with_markers(checkpoint, model.file or SingleFile(weights=model.components["unet"].weights))
     if checkpoint.states_prediction:
         return checkpoint
-    return replace(checkpoint, prediction_warning=_prediction_warning(checkpoint))
+    return replace(checkpoint, doubts_prediction=_doubts_prediction(checkpoint))
 
 
 def _scheduler_config(family: Family, model: ModelDescription) -> dict[str, Any]:
@@ -119,15 +119,12 @@ def _stated_prediction(file: SingleFile) -> str | None:
     return None
 
 
-def _prediction_warning(checkpoint: Checkpoint) -> str:
-    """Give the reason, if there is one, why the family's prediction type may be wrong for a model that states none."""
+def _doubts_prediction(checkpoint: Checkpoint) -> bool:
+    """SD 2 has models of both types. In the other families, those that predict v say so, at least in their names."""
     if unet_of(checkpoint.networks).in_channels == INPAINTING_CHANNELS:
-        return ""
-    if checkpoint.family.settings.scheduler["prediction_type"] == "v_prediction":
-        return "that is right for SD 2 models of 768 px, and wrong for those of 512 px and for SD Turbo"
-    if re.search(r"(?i)v[ ._-]?pred", os.path.basename(checkpoint.name)):
-        return "its name suggests otherwise"
-    return ""
+        return False
+    is_sd2 = checkpoint.family.settings.scheduler["prediction_type"] == "v_prediction"
+    return is_sd2 or bool(re.search(r"(?i)v[ ._-]?pred", os.path.basename(checkpoint.name)))
 
 
 def _positive_number(value: Any, key: str, model_name: str) -> float:

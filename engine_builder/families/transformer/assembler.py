@@ -10,7 +10,12 @@ from msgspec.structs import replace
 from engine_builder.core.errors import InputError, UnsupportedModelError
 from engine_builder.core.files import read_config, read_json
 from engine_builder.families.common.key_names import clip_or_vae_weights
-from engine_builder.families.common.replacing import likeliest_encoder, read_encoder_config, with_network
+from engine_builder.families.common.replacing import (
+    likeliest_encoder,
+    read_encoder_config,
+    with_network,
+    with_unused_tensors,
+)
 from engine_builder.families.family import Checkpoint, Family
 from engine_builder.families.file_kinds import identify_tensors
 from engine_builder.families.lora_target import LoraTarget
@@ -51,12 +56,10 @@ class TransformerAssembler:
             kind = identify_tensors(unused)
             if not kind.supported:
                 raise UnsupportedModelError(f"{source} is {kind}.")
-            checkpoint = checkpoint.with_warning(
-                f"{source}: {len(unused)} of its tensors match no layer and are not used, such as {unused[0]}."
-            )
+            checkpoint = with_unused_tensors(checkpoint, tensors.keys(), unused, source)
 
         weights = {
-            part: select_weights(weights_by_part[part], checkpoint.networks[part], source)
+            part: select_weights(weights_by_part[part], checkpoint.networks[part].weights(), source)
             for part in parts
             if part in wanted
         }
