@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from engine_builder.api import ensure, explain, find, push, refresh
-    from engine_builder.blocks.acceleration import Acceleration, accelerate
-    from engine_builder.bundle.read import open_bundle
-    from engine_builder.bundle.write import write_bundle
+    from engine_builder.cache.explanation import Explanation
     from engine_builder.core.errors import (
         BuildError,
         CacheMissError,
@@ -21,10 +19,12 @@ if TYPE_CHECKING:
         UnsupportedSystemError,
     )
     from engine_builder.core.events import Event
-    from engine_builder.engines import Engines
+    from engine_builder.models.spec import Spec
+    from engine_builder.pipelines.blocks.acceleration import Acceleration, accelerate
+    from engine_builder.pipelines.bundles.read import open_bundle
+    from engine_builder.pipelines.bundles.write import write_bundle
+    from engine_builder.pipelines.engines import Engines
     from engine_builder.plans.plan import Engine
-    from engine_builder.resolve.explanation import Explanation
-    from engine_builder.spec import Spec
     from engine_builder.weights.in_memory import InMemory
 
 __all__ = [
@@ -56,15 +56,15 @@ __all__ = [
 ]
 _NAMES_BY_MODULE = {
     "api": ("ensure", "explain", "find", "push", "refresh"),
-    "blocks.acceleration": ("Acceleration", "accelerate"),
-    "bundle.read": ("open_bundle",),
-    "bundle.write": ("write_bundle",),
+    "pipelines.blocks.acceleration": ("Acceleration", "accelerate"),
+    "pipelines.bundles.read": ("open_bundle",),
+    "pipelines.bundles.write": ("write_bundle",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "core.events": ("Event",),
-    "engines": ("Engines",),
+    "pipelines.engines": ("Engines",),
     "plans.plan": ("Engine",),
-    "resolve.explanation": ("Explanation",),
-    "spec": ("Spec",),
+    "cache.explanation": ("Explanation",),
+    "models.spec": ("Spec",),
     "weights.in_memory": ("InMemory",),
 }
 

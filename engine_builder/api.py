@@ -1,23 +1,125 @@
 """The library's functions. docs/library.md is their reference."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
+from engine_builder.builder.memory import check_baked_build_fits
+from engine_builder.builder.resolution import ResolvedSpec, resolve
+from engine_builder.cache.explanation import Explanation, explain_jobs
+from engine_builder.cache.jobs import Job
+from engine_builder.cache.lookup import lookup_any
 from engine_builder.cache.store import Store
-from engine_builder.checkpoints.hub import Repository
-from engine_builder.core.errors import CacheMissError, InputError
+from engine_builder.core.errors import CacheMissError, DamagedEngineError, InputError
 from engine_builder.core.events import DISCARD, CancelFlag, Listener, Reporter
-from engine_builder.engine_cache import EngineCache, Folder
-from engine_builder.engines import Engines
-from engine_builder.model.locate import locate
-from engine_builder.resolve.explanation import Explanations, explain_jobs
-from engine_builder.resolve.jobs import Job
-from engine_builder.resolve.memory_estimate import estimate_memory
-from engine_builder.resolve.memory_verdict import MemoryEstimate, judge_for_spec, parse_vram
-from engine_builder.resolve.resolution import resolve
-from engine_builder.spec import Spec, prefers_fp16_files
-from engine_builder.target.machine import portable_spec
+from engine_builder.core.files import Folder, sha256_of
+from engine_builder.models.checkpoints.hub import Repository
+from engine_builder.models.locate import locate
+from engine_builder.models.opener import ModelOpener
+from engine_builder.models.spec import Spec, command_for, prefers_fp16_files
+from engine_builder.pipelines.engines import Engines, EngineSource
+from engine_builder.plans.plan import Engine
+from engine_builder.plans.target import portable_spec
+from engine_builder.runtime.memory_estimate import estimate_memory
+from engine_builder.runtime.memory_verdict import MemoryEstimate, MemoryVerdict, judge_for_spec, parse_vram
 from engine_builder.weights.in_memory import InMemory
+
+
+class EngineCache:
+    """One request's use of a cache. It opens the model once, however many specs of that model it is asked about."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.store = Store(folder)
+        self.opener = ModelOpener(self.store.memo)
+
+    def find(self, spec: Spec, report: Reporter, accept_earlier: bool = True) -> Engines | None:
+        """Return cached engines, or None. With ``accept_earlier``, the plans of an earlier release will do."""
+        try:
+            resolved = resolve(spec, self.opener, download=False, report=report)
+        except CacheMissError:
+            return None
+        found = self._look_up(resolved, accept_earlier)
+        if self.store.root.is_dir():
+            self.store.memo.save()  # A build often follows a miss, and should not have to read the weights again.
+        if len(found) < len(resolved.jobs):
+            return None
+        return self._hand_over(resolved, found, build=None)
+
+    def ensure(self, spec: Spec, report: Reporter, build: bool = True) -> Engines:
+        """Return engines from the cache, the spec's remote or a build. Without ``build``, a miss is an error."""
+        can_get_new_plans = build or bool(spec.remote)
+        will_bake = build and not spec.swappable and not spec.remote
+        check = functools.partial(check_baked_build_fits, self.store, spec) if will_bake else None
+        resolved = resolve(spec, self.opener, download=can_get_new_plans, report=report, check=check)
+        found = self._look_up(resolved, accept_earlier=not can_get_new_plans)
+        if missing := [job for part, job in resolved.jobs.items() if part not in found]:
+            from engine_builder.builder.ensure import pull_or_build
+
+            found |= pull_or_build(self.store, spec, missing, found.values(), build, report)
+        return self._hand_over(resolved, found, build)
+
+    def _look_up(self, resolved: ResolvedSpec, accept_earlier: bool) -> dict[str, Engine]:
+        engines = {part: lookup_any(self.store, job, accept_earlier) for part, job in resolved.jobs.items()}
+        return {part: engine for part, engine in engines.items() if engine is not None}
+
+    def _hand_over(self, resolved: ResolvedSpec, found: dict[str, Engine], build: bool | None) -> Engines:
+        self.store.memo.save()
+        for engine in found.values():
+            self.store.record_use(engine.key, str(resolved.spec.model))
+        return Engines(_CachedSource(self, resolved, {part: found[part] for part in resolved.jobs}, build))
+
+
+class _CachedSource(EngineSource):
+    def __init__(
+        self, cache: EngineCache, resolved: ResolvedSpec, engines: dict[str, Engine], build: bool | None
+    ) -> None:
+        super().__init__(engines, resolved.spec, resolved.checkpoint, cache.store, cache.opener)
+        self._cache = cache
+        self._build = build
+        """What ``ensure`` was told, so that it can be asked again. It is None for engines that ``find`` gave."""
+
+    def restore_missing_files(self, on_event: Listener | None) -> None:
+        """A garbage collection may have taken a plan since it was looked up."""
+        for part, engine in self.engines.items():
+            if all(os.path.exists(path) for path, _ in engine.files()):
+                continue
+            if self._build is None:
+                advice = self.discard_damaged_files()
+                raise DamagedEngineError(f"The plan of {part} has been removed since it was found. {advice}")
+            again = self._cache.ensure(self.spec, Reporter(on_event), self._build).source
+            self.engines = again.engines
+            self.checkpoint = again.checkpoint
+            return
+
+    def portable_engines(self, on_event: Listener | None) -> Engines | None:
+        spec = portable_spec(self.spec)
+        if spec is self.spec:
+            return None
+        return self._cache.ensure(spec, Reporter(on_event), build=self._build is not False)
+
+    def discard_damaged_files(self) -> str:
+        """Take damaged files out of the cache, so that the next lookup is a miss and the next build mends them."""
+        for engine in self.engines.values():
+            for path, sha256 in engine.files():
+                with contextlib.suppress(OSError):
+                    if sha256_of(path) != sha256:
+                        path.unlink()
+        return f"Build it again: {command_for(self.spec)}"
+
+
+class Explanations(dict[str, Explanation]):
+    """The explanation of each part by its name, and in ``memory`` the verdict on the whole model."""
+
+    def __init__(self, parts: Mapping[str, Explanation], estimate: MemoryEstimate, memory: MemoryVerdict) -> None:
+        super().__init__(parts)
+        for part in parts.keys() & estimate.parts.keys():
+            needed = estimate.parts[part]
+            self[part] = replace(self[part], weight_bytes=needed.weight_bytes, working_bytes=needed.working_bytes)
+        self.memory = memory
 
 
 def ensure(
@@ -71,7 +173,7 @@ def explain_with_remote(
 ) -> Explanations:
     explanations = explain_jobs(store, jobs)
     if spec.remote:
-        from engine_builder.resolve.remotes import Puller
+        from engine_builder.cache.remote.sharing import Puller
 
         puller = Puller(spec, store, report)
         explanations = {job.part: puller.explain(job, explanations[job.part]) for job in jobs}
@@ -90,7 +192,7 @@ def push(
 
     If the cached engines are for this machine's GPU alone, portable ones are built and sent in their place.
     """
-    from engine_builder.resolve.remotes import Pusher
+    from engine_builder.cache.remote.sharing import Pusher
 
     cache = EngineCache(cache_dir)
     report = Reporter(on_event)

@@ -140,9 +140,9 @@ def small_single_file(make_model, monkeypatch):
 
     from safetensors.torch import load_file
 
-    from engine_builder.checkpoints.folder import read_architecture
-    from engine_builder.families.registry import FAMILIES
-    from tests.checkpoints.test_single_files import to_single_file
+    from engine_builder.models.checkpoints.folder import read_architecture
+    from engine_builder.models.families.registry import FAMILIES
+    from tests.models.test_single_files import to_single_file
     from tests.support.models import CONFIGS, weights_path
 
     def make(alias, kind):

@@ -25,7 +25,7 @@ def test_the_guide_for_ui_authors_runs(built, shared, model, make_model, tmp_pat
     write_kohya(tmp_path / "loras/film.safetensors", lora_pairs("tiny", 0))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRT_BUILD_CACHE", str(shared / "cache"))
-    monkeypatch.setattr("engine_builder.target.machine.PORTABLE_GPUS", ("sm89",))  # the shared plans are for this one
+    monkeypatch.setattr("engine_builder.plans.target.PORTABLE_GPUS", ("sm89",))  # the shared plans are for this one
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     names = {}
     exec("\n".join(blocks(ROOT / "docs/ui-guide.md", "python")), names)

@@ -15,8 +15,8 @@ from PIL import Image
 
 import engine_builder as eb
 from engine_builder.generation.parameters import Parameters
-from engine_builder.options.sizes import Size
-from engine_builder.spec import FLAGS
+from engine_builder.models.options.sizes import Size
+from engine_builder.models.spec import FLAGS
 from tests.generation.test_generate import make
 from tests.support.command import run_here
 from tests.support.models import edit_json, edit_weights, lora_pairs, write_controlnet, write_kohya
@@ -62,7 +62,7 @@ DRAWING = {
     "upscale_strength": 0.8,
 }
 ELSEWHERE = {"encoders", "embeddings", "ip_adapter", "image_encoder"}
-"""These need models of their own. tests/transformers and tests/addons take them through each way in."""
+"""These need models of their own. tests/transformers and tests/models take them through each way in."""
 NEED_FILES = {
     "literal",
     "ip_image",

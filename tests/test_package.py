@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import engine_builder as eb
+from engine_builder.builder.steps import MIN_EXPORTER_VERSIONS
 from engine_builder.cli.recipe import read_recipe
-from engine_builder.resolve.build_steps import MIN_EXPORTER_VERSIONS
 from tests.support.command import run_process
 
 HEAVY = {"torch", "diffusers", "transformers", "onnx", "tensorrt", "tensorrt_rtx", "huggingface_hub", "numpy", "rich"}

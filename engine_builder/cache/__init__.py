@@ -1,4 +1,4 @@
-"""The cache is a content-addressed store on plain files, and knows nothing of TensorRT.
+"""The cache: keys, a content-addressed store on plain files, the lookup among plans, and remotes.
 
-docs/cache.md gives its format.
+docs/dev/formats.md gives its format.
 """

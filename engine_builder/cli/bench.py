@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 import click
 from click.core import ParameterSource
 
-from engine_builder.bench.records import (
+from engine_builder.api import EngineCache
+from engine_builder.cli.options import running_options
+from engine_builder.cli.output import print_json, print_table, progress
+from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
+from engine_builder.diagnostics.records import (
     BLOCKS_VARIANT,
     ENGINE_VARIANTS,
     TORCH_VARIANTS,
@@ -16,18 +21,13 @@ from engine_builder.bench.records import (
     read_records,
     write_records,
 )
-from engine_builder.cli.options import running_options
-from engine_builder.cli.output import print_json, print_table, progress
-from engine_builder.core.errors import InputError
-from engine_builder.core.events import Reporter
-from engine_builder.engine_cache import EngineCache
 from engine_builder.generation.context import Context
 from engine_builder.generation.family import FamilyModel
 from engine_builder.generation.model import OpenedModel
 from engine_builder.generation.open import example_request, open_model
-from engine_builder.options.sizes import parse_size
-from engine_builder.options.values import check_choice
-from engine_builder.spec import MAX_BATCH
+from engine_builder.models.options.sizes import parse_size
+from engine_builder.models.options.values import check_choice
+from engine_builder.models.spec import MAX_BATCH
 
 _VARIANTS = (*ENGINE_VARIANTS, *TORCH_VARIANTS)
 _GPU_COUNTS = {"warmup": 20, "iterations": 100, "runs": 10}
@@ -127,7 +127,7 @@ def bench(
         context = Context(EngineCache(cache_dir), runtime, Reporter(listener), build=not no_build, stays_loaded=True)
         records = _run_sweep(open_model(options, context, weights_from), _Sweep(**sweep_options), old_records)
 
-    from engine_builder.bench.chart import draw_chart
+    from engine_builder.diagnostics.chart import draw_chart
 
     chart_path = out.with_suffix(".png")
     write_records(records, out)
@@ -154,8 +154,8 @@ def _run_sweep(model: OpenedModel, sweep: _Sweep, old_records: list[Record] | No
     for variant in compared:
         check_choice(variant, "--compare", (*variant_names, "none"))
 
-    from engine_builder.bench.measure import Repeats
-    from engine_builder.bench.suite import hardware_name, run_suite
+    from engine_builder.diagnostics.measure import Repeats
+    from engine_builder.diagnostics.suite import hardware_name, run_suite
 
     gpu = model.spec.device if model.context.runtime == "tensorrt" else None
     if old_records and old_records[0].hardware != hardware_name(gpu):

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 import click
 
 from engine_builder import api
+from engine_builder.api import Explanations
 from engine_builder.cache.store import Store
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Listener, Reporter
-from engine_builder.model.any_transformer import stock_pipeline_index
+from engine_builder.models.any_transformer import stock_pipeline_index
+from engine_builder.models.spec import Spec
 from engine_builder.plans.plan import Engine
-from engine_builder.resolve.explanation import Explanations
-from engine_builder.spec import Spec
 
 if TYPE_CHECKING:
-    from engine_builder.blocks.rehearsal import Rehearsal
+    from engine_builder.pipelines.blocks.rehearsal import Rehearsal
 
 
 blocks_option = click.option(
@@ -32,7 +32,7 @@ def gets_block_plans(spec: Spec, blocks: bool, report: Reporter) -> bool:
 
 def rehearsal_of(spec: Spec, store: Store, report: Reporter) -> "Rehearsal":
     """Capture the model's blocks. torch and diffusers are imported only here."""
-    from engine_builder.blocks.ahead import rehearse
+    from engine_builder.pipelines.blocks.ahead import rehearse
 
     return rehearse(spec, store, report)
 
@@ -50,7 +50,7 @@ def ensure_either_kind(
     if not gets_block_plans(spec, blocks, report):
         return api.ensure(spec, cache_dir, on_event=listener, build=build)
     jobs = rehearsal_of(spec, store, report).jobs
-    from engine_builder.blocks.jobs import ensure_blocks
+    from engine_builder.pipelines.blocks.jobs import ensure_blocks
 
     return ensure_blocks(store, spec, jobs, build, report)
 
@@ -63,6 +63,6 @@ def explain_either_kind(
     if not gets_block_plans(spec, blocks, report):
         return api.explain(spec, cache_dir, vram=vram_bytes, on_event=listener)
     jobs = rehearsal_of(spec, store, report).jobs
-    from engine_builder.blocks.memory import estimate_from_configs
+    from engine_builder.pipelines.blocks.memory import estimate_from_configs
 
     return api.explain_with_remote(spec, store, jobs, estimate_from_configs(spec, store), vram_bytes, report)

@@ -7,19 +7,19 @@ from typing import Any
 import click
 import msgspec
 
-from engine_builder.checkpoints.pipeline_index import INDEX_FILES
+from engine_builder.cache.listing import engine_json
 from engine_builder.cli.blocks import blocks_option, ensure_either_kind, explain_either_kind, refuse_blocks_for_several
 from engine_builder.cli.options import building_options, matrix_options, sign_option
 from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import absolute
 from engine_builder.core.units import format_bytes
-from engine_builder.networks.block import Block
-from engine_builder.networks.shapes import Tensor, describe_profile
+from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES
+from engine_builder.models.networks.block import Block
+from engine_builder.models.networks.shapes import Tensor, describe_profile
+from engine_builder.models.spec import Spec
 from engine_builder.plans.plan import Engine
-from engine_builder.resolve.listing import engine_json
-from engine_builder.resolve.memory_verdict import parse_vram
-from engine_builder.spec import Spec
+from engine_builder.runtime.memory_verdict import parse_vram
 
 
 @click.command()
@@ -67,8 +67,8 @@ def build(
         raise InputError("--vram only says what would fit, and changes no plan. Add --dry-run, or leave it out.")
     if "matrix" in options or ray_address or names:
         refuse_blocks_for_several(blocks)
+        from engine_builder.builder.matrix.distinct import Actions
         from engine_builder.cli.matrix import run_matrix
-        from engine_builder.matrix.distinct import Actions
 
         # Models that are named on the command line are for use on this machine, so their plans are pulled.
         pull = bool(names and options.get("remote")) and not ray_address and not dry_run
@@ -92,7 +92,7 @@ def folders_of_models(options: dict[str, Any]) -> list[str]:
         return []
     if any(os.path.isfile(absolute(model) / name) for name in INDEX_FILES):
         return []
-    from engine_builder.matrix.scan import is_collection
+    from engine_builder.builder.matrix.scan import is_collection
 
     return [model] if is_collection(model) else []
 

@@ -12,18 +12,18 @@ import msgspec
 
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import disk_size
-from engine_builder.checkpoints.download import RequiredFiles
-from engine_builder.checkpoints.hub import Repository
 from engine_builder.cli.options import common_options
 from engine_builder.cli.output import print_json
 from engine_builder.core.child import run_child
 from engine_builder.core.errors import Error, UnsupportedSystemError
 from engine_builder.core.events import SILENT, Reporter
 from engine_builder.core.units import format_bytes
-from engine_builder.families.registry import FAMILIES
-from engine_builder.spec import RTX_GPUS
-from engine_builder.target import machine
-from engine_builder.target.bindings import import_builder
+from engine_builder.models.checkpoints.download import RequiredFiles
+from engine_builder.models.checkpoints.hub import Repository
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.spec import RTX_GPUS
+from engine_builder.plans import target as machine
+from engine_builder.plans.bindings import import_builder
 
 _MIN_FREE_BYTES = 3_000_000_000
 """This is enough disk for one baked SD 1.5, with a margin."""

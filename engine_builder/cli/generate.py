@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
+from engine_builder.api import EngineCache
 from engine_builder.cli.options import click_options, given_models_dir, running_options
 from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.core.writing import write_atomically
-from engine_builder.engine_cache import EngineCache
 from engine_builder.generation.context import Context
 from engine_builder.generation.load import load
 from engine_builder.generation.open import open_model, with_defaults

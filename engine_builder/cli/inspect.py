@@ -6,20 +6,20 @@ from typing import Any
 
 import click
 
-from engine_builder.bench.inspection import Inspection
-from engine_builder.bench.step_prediction import Inspected, StepPrediction, inspect_blocks, inspect_whole
 from engine_builder.cache.store import Store
 from engine_builder.cli.blocks import blocks_option, gets_block_plans, rehearsal_of
 from engine_builder.cli.options import common_options, spec_options
 from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.events import Reporter
 from engine_builder.core.units import format_bytes
-from engine_builder.options.precision import PRECISIONS
-from engine_builder.options.sizes import Size, parse_size
-from engine_builder.options.values import check_choice
-from engine_builder.spec import RTX_GPUS, Spec
-from engine_builder.target.cards import CARDS, Card, card_for, card_named
-from engine_builder.target.machine import choose_target
+from engine_builder.diagnostics.inspection import Inspection
+from engine_builder.diagnostics.step_prediction import Inspected, StepPrediction, inspect_blocks, inspect_whole
+from engine_builder.models.options.precision import PRECISIONS
+from engine_builder.models.options.sizes import Size, parse_size
+from engine_builder.models.options.values import check_choice
+from engine_builder.models.spec import RTX_GPUS, Spec
+from engine_builder.plans.cards import CARDS, Card, card_for, card_named
+from engine_builder.plans.target import choose_target
 
 _NOTE = "The counts are from the builder's list of kernels. The times are predicted from those. Nothing was run."
 _SPEC_CHANGES: dict[str, dict[str, Any]] = {

@@ -18,7 +18,7 @@ from engine_builder.core.errors import (
     explaining_missing_packages,
     is_out_of_memory,
 )
-from engine_builder.families.registry import FAMILIES
+from engine_builder.models.families.registry import FAMILIES
 
 _COMMAND_MODULES = {
     "build": "build",

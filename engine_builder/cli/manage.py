@@ -9,6 +9,7 @@ import click
 
 from engine_builder.cache.collect import collect
 from engine_builder.cache.inventory import inventory, is_needed_by_other_models, model_ids_of, select_entries
+from engine_builder.cache.listing import ListingRow, list_entries, list_remote
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import disk_size, sweep_blobs, unwanted_blobs
 from engine_builder.cli.blocks import blocks_option, explain_either_kind
@@ -17,8 +18,7 @@ from engine_builder.cli.output import print_json, print_result, print_table, pri
 from engine_builder.core.errors import Error, InputError, explaining_missing_packages, without_secrets
 from engine_builder.core.units import format_bytes, parse_bytes, parse_seconds
 from engine_builder.core.writing import write_atomically
-from engine_builder.resolve.listing import ListingRow, list_entries, list_remote
-from engine_builder.spec import Spec
+from engine_builder.models.spec import Spec
 
 _entries_argument = click.argument("names", nargs=-1, required=True, metavar="KEY|MODEL...")
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would be removed, and remove nothing.")
@@ -46,8 +46,8 @@ def ls(include_graphs: bool, remote: str | None, cache_dir: str | None, as_json:
     location: object
     if remote:
         with explaining_missing_packages("remote"):
-            from engine_builder.remote.bucket import Bucket
-            from engine_builder.remote.gc import remote_manifests
+            from engine_builder.cache.remote.bucket import Bucket
+            from engine_builder.cache.remote.gc import remote_manifests
         entries = list_remote(remote_manifests(Bucket(remote)), include_graphs)
         location = without_secrets(remote)
     else:
@@ -211,8 +211,8 @@ def gc(
         write_atomically(store.limit, b"" if standing_limit is None else b"%d\n" % standing_limit)
     if remote:
         with explaining_missing_packages("remote"):
-            from engine_builder.remote.bucket import Bucket
-            from engine_builder.remote.gc import collect_remote
+            from engine_builder.cache.remote.bucket import Bucket
+            from engine_builder.cache.remote.gc import collect_remote
         result = collect_remote(Bucket(remote), max_bytes, max_age, dry_run)
     else:
         result = collect(store, max_bytes, max_age, dry_run)

@@ -13,6 +13,11 @@ from typing import Any
 import click
 import msgspec
 
+from engine_builder.builder.matrix.combinations import Combination, expand_matrix
+from engine_builder.builder.matrix.distinct import Actions, DistinctPart, ensure_part
+from engine_builder.builder.matrix.scan import ScannedFile, combinations_for, scan
+from engine_builder.builder.matrix.survey import local_target, prepare_to_push, survey
+from engine_builder.builder.pool import run_in_parallel
 from engine_builder.cache.store import Store
 from engine_builder.cli.memory_table import MemoryTable
 from engine_builder.cli.output import print_json, print_table, printable, progress
@@ -20,12 +25,7 @@ from engine_builder.core.errors import CacheMissError, Error, InputError, explai
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute
 from engine_builder.core.units import format_bytes
-from engine_builder.matrix.combinations import Combination, expand_matrix
-from engine_builder.matrix.distinct import Actions, DistinctPart, ensure_part
-from engine_builder.matrix.scan import ScannedFile, combinations_for, scan
-from engine_builder.matrix.survey import local_target, prepare_to_push, survey
-from engine_builder.resolve.pool import run_in_parallel
-from engine_builder.spec import Spec
+from engine_builder.models.spec import Spec
 
 
 def run_matrix(
@@ -114,7 +114,7 @@ def _survey_and_ensure(
         if ray_address:
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints when it loses a node.
             with explaining_missing_packages("ray"):
-                from engine_builder.matrix.ray_cluster import connect, for_workers
+                from engine_builder.builder.matrix.ray_cluster import connect, for_workers
             combinations = [for_workers(combination) for combination in combinations]
             cluster = stack.enter_context(connect(ray_address, ray_wait))
         target_of = cluster.target_of if cluster else local_target

@@ -6,14 +6,14 @@ from typing import Any
 import click
 import msgspec
 
+from engine_builder.builder.resolution import ResolvedSpec
 from engine_builder.cache.store import Store
 from engine_builder.cli.output import print_table, printable
 from engine_builder.core.errors import explaining_missing_packages
 from engine_builder.core.units import format_bytes
-from engine_builder.resolve.memory_estimate import estimate_memory
-from engine_builder.resolve.memory_verdict import MemoryVerdict, judge_for_spec
-from engine_builder.resolve.resolution import ResolvedSpec
-from engine_builder.spec import Spec
+from engine_builder.models.spec import Spec
+from engine_builder.runtime.memory_estimate import estimate_memory
+from engine_builder.runtime.memory_verdict import MemoryVerdict, judge_for_spec
 
 
 class MemoryTable:
@@ -32,7 +32,7 @@ class MemoryTable:
         """Add a model that gets block plans. Only such a model makes a scan import torch and diffusers."""
         try:
             with explaining_missing_packages():
-                from engine_builder.blocks.memory import estimate_from_configs
+                from engine_builder.pipelines.blocks.memory import estimate_from_configs
             estimate = estimate_from_configs(spec, store)
         except Exception as error:  # The libraries fail in many ways, and one folder must not end a scan.
             cause = " ".join(str(error).split())[:300]

@@ -12,8 +12,8 @@ import click
 from engine_builder.cli.output import progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
-from engine_builder.options.fields import Option
-from engine_builder.spec import OPTIONS, RUNTIMES, Spec
+from engine_builder.models.options.fields import Option
+from engine_builder.models.spec import OPTIONS, RUNTIMES, Spec
 
 Command = Callable[..., Any]
 
@@ -180,8 +180,8 @@ def _with_ui_files(
 ) -> dict[str, Any]:
     """Return the options as completed from a UI's folder. Short names among the ``arguments`` are replaced in place."""
     from engine_builder.cache.store import Store
-    from engine_builder.model.short_names import full_path, with_full_paths, with_missing_files
-    from engine_builder.model.ui_folder import UiFolder
+    from engine_builder.models.ui.folder import UiFolder
+    from engine_builder.models.ui.short_names import full_path, with_full_paths, with_missing_files
 
     folder = UiFolder(models_dir)
 
@@ -223,7 +223,7 @@ def _swappable_by_default(options: dict[str, Any]) -> bool:
         return False
     if value not in ("1", "true", "yes"):
         raise InputError(f"TRT_BUILD_SWAPPABLE must be 1 or 0, not {value[:80]!r}.")
-    from engine_builder.bundle.index import is_bundle
+    from engine_builder.cache.bundle_index import is_bundle
 
     return not is_bundle(options.get("model", ""))
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import read_at_most
-from engine_builder.families.registry import FAMILIES
-from engine_builder.options.sizes import check_not_one_range
-from engine_builder.spec import FLAGS, PATH_FIELDS, is_url_or_public_key
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.options.sizes import check_not_one_range
+from engine_builder.models.spec import FLAGS, PATH_FIELDS, is_url_or_public_key
 
 MAX_RECIPE_BYTES = 1_000_000
 MATRIX_AXES = {

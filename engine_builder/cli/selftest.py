@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 import msgspec
 
-from engine_builder.bench.selftest import self_test
 from engine_builder.cli.bench import print_records
 from engine_builder.cli.options import json_option, runtime_option
 from engine_builder.cli.output import print_json, print_table, progress
@@ -15,8 +14,9 @@ from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
 from engine_builder.core.units import describe_times
 from engine_builder.core.writing import DRAFTS, write_atomically
-from engine_builder.spec import BACKENDS
-from engine_builder.target.fit import gpu_to_run_on
+from engine_builder.diagnostics.selftest import self_test
+from engine_builder.models.spec import BACKENDS
+from engine_builder.plans.fit import gpu_to_run_on
 
 
 @click.command()

@@ -119,8 +119,8 @@ def _read_recipe(path: Path, models_dir: Path | None, cache_dir: str | None) -> 
     """Read a recipe to serve. Besides build options, it may say where a bundle gets its weights."""
     from engine_builder.cache.store import Store
     from engine_builder.cli.recipe import read_recipe
-    from engine_builder.model.short_names import full_path, with_full_paths, with_missing_files
-    from engine_builder.model.ui_folder import UiFolder
+    from engine_builder.models.ui.folder import UiFolder
+    from engine_builder.models.ui.short_names import full_path, with_full_paths, with_missing_files
 
     messages: list[Event] = []
     report = Reporter(messages.append)

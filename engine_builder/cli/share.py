@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from engine_builder import api
-from engine_builder.bundle.write import check_bundling, needs_weights, write_bundle
+from engine_builder.builder.matrix.distinct import Actions
+from engine_builder.cache.remote.sharing import Pusher
 from engine_builder.cache.store import Store
 from engine_builder.cli.blocks import (
     blocks_option,
@@ -30,10 +31,9 @@ from engine_builder.cli.output import print_json, print_result, progress
 from engine_builder.core.errors import InputError, explaining_missing_packages
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute
-from engine_builder.matrix.distinct import Actions
-from engine_builder.resolve.remotes import Pusher
-from engine_builder.spec import Spec
-from engine_builder.target.machine import portable_spec
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.bundles.write import check_bundling, needs_weights, write_bundle
+from engine_builder.plans.target import portable_spec
 
 
 @click.command()
@@ -115,7 +115,7 @@ def push(
         store, report = Store(cache_dir), Reporter(listener)
         if gets_block_plans(spec, blocks, report):
             jobs = rehearsal_of(local_spec, store, report).jobs
-            from engine_builder.blocks.jobs import ensure_blocks
+            from engine_builder.pipelines.blocks.jobs import ensure_blocks
 
             ensure_blocks(store, local_spec, jobs, not no_build, report)
             was_pushed = pusher.push_plans(store, jobs, report)
@@ -155,6 +155,6 @@ def pull(options: dict[str, Any], blocks: bool, cache_dir: str | None, as_json: 
 def keygen(file: Path, as_json: bool) -> None:
     """Make a key for signing plans. The private key goes in FILE, and the public key in FILE.pub."""
     with explaining_missing_packages("remote"):
-        from engine_builder.remote.signing import generate_key
+        from engine_builder.cache.remote.signing import generate_key
     public_key = generate_key(file)
     print_result(as_json, {"public_key": public_key}, public_key)

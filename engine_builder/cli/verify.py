@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine_builder import api
-from engine_builder.bundle.index import is_bundle
-from engine_builder.bundle.read import check_bundle
+from engine_builder.cache.bundle_index import is_bundle
 from engine_builder.cache.inventory import inventory
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import sweep_blobs
@@ -15,12 +14,13 @@ from engine_builder.cli.options import building_options, runtime_option, spec_op
 from engine_builder.cli.output import print_json, print_result, print_table, progress
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
-from engine_builder.spec import Spec
-from engine_builder.target.fit import gpu_to_run_on
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.bundles.read import check_bundle
+from engine_builder.plans.fit import gpu_to_run_on
 
 if TYPE_CHECKING:
-    from engine_builder.bench.numerics import Comparison
-    from engine_builder.bench.overflow import Peak, TensorRanges
+    from engine_builder.diagnostics.numerics import Comparison
+    from engine_builder.diagnostics.overflow import Peak, TensorRanges
 
 
 @click.command()
@@ -106,7 +106,7 @@ def _verify_numerics(spec: Spec, runtime: str, cache_dir: str | None, no_build: 
     with progress() as listener:
         engines = api.ensure(spec, cache_dir, on_event=listener, build=not no_build)
         with engines.load(runtime, on_event=listener) as loaded:
-            from engine_builder.bench.numerics import check_numerics
+            from engine_builder.diagnostics.numerics import check_numerics
 
             comparisons, ranges = check_numerics(engines, loaded, Reporter(listener))
     if as_json:

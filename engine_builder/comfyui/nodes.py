@@ -5,10 +5,10 @@ from typing import Any
 from engine_builder.comfyui import model as models
 from engine_builder.comfyui.settings import IF_OUTSIDE_CHOICES, IF_UNSUPPORTED_CHOICES, OBSTACLES, NodeSettings
 from engine_builder.comfyui.status import running_node_types, status_of
-from engine_builder.networks.dtypes import FLOAT_TYPES
-from engine_builder.options.precision import PRECISIONS
-from engine_builder.options.sizes import MAX_SIDE, make_range
-from engine_builder.spec import MAX_BATCH
+from engine_builder.models.options.precision import PRECISIONS
+from engine_builder.models.options.sizes import MAX_SIDE, make_range
+from engine_builder.models.spec import MAX_BATCH
+from engine_builder.weights.dtypes import FLOAT_TYPES
 
 _SIZE_TOOLTIPS = {
     "min_size": "The shortest side of an image, in pixels, that the plan must take. 0 allows any side.",

@@ -13,8 +13,8 @@ from comfy.model_management import InterruptProcessingException
 
 from engine_builder.comfyui.status import Status, describe_error, log, status_of
 from engine_builder.core.errors import BuildError, DamagedEngineError, InputError, UnsupportedSystemError
-from engine_builder.families.registry import MAX_TOKENS
-from engine_builder.spec import Spec
+from engine_builder.models.families.registry import MAX_TOKENS
+from engine_builder.models.spec import Spec
 
 KEY = "trt_build"
 """ComfyUI keeps our attachments, wrappers and callbacks under this key."""

@@ -207,3 +207,6 @@ def parse_config(config: dict[str, Any], parse: Callable[[dict[str, Any]], T], p
         return parse(config)
     except (InputError, msgspec.ValidationError, TypeError) as error:
         raise with_context(error, f"{path} describes an unsupported architecture: {error}.") from error
+
+
+Folder = str | os.PathLike[str] | None

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from engine_builder.blocks.acceleration import Acceleration
-from engine_builder.blocks.jobs import numbered
-from engine_builder.blocks.plans import Plans
 from engine_builder.core.events import SILENT, Event, Reporter
 from engine_builder.generation.context import Context
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.blocks.acceleration import Acceleration
+from engine_builder.pipelines.blocks.jobs import numbered
+from engine_builder.pipelines.blocks.plans import Plans
 from engine_builder.runtime.device import Device
-from engine_builder.spec import Spec
 
 
 class BlockPlans:

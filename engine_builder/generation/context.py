@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from engine_builder.api import EngineCache
 from engine_builder.core.events import Reporter
-from engine_builder.engine_cache import EngineCache
-from engine_builder.spec import Spec
+from engine_builder.models.spec import Spec
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,26 +6,26 @@ from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from engine_builder.bundle.read import BundleSource, open_bundle
+from engine_builder.builder.memory import has_baked_plan
+from engine_builder.builder.resolution import profiles_for, resolve
 from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import Reporter
-from engine_builder.engines import Engines
-from engine_builder.families.prompts import PromptSyntax
-from engine_builder.families.settings import ASSUMED, Settings
 from engine_builder.generation.context import Context
 from engine_builder.generation.model import OpenedModel, Placement
 from engine_builder.generation.parameters import Parameters
-from engine_builder.model.opener import spec_parts
-from engine_builder.networks.shapes import Profile
-from engine_builder.options.precision import split_precision
-from engine_builder.options.sizes import Size
+from engine_builder.models.families.prompts import PromptSyntax
+from engine_builder.models.families.settings import ASSUMED, Settings
+from engine_builder.models.networks.shapes import Profile
+from engine_builder.models.opener import spec_parts
+from engine_builder.models.options.precision import split_precision
+from engine_builder.models.options.sizes import Size
+from engine_builder.models.spec import MAX_RANGES, Spec
+from engine_builder.pipelines.bundles.read import BundleSource, open_bundle
+from engine_builder.pipelines.engines import Engines
 from engine_builder.pipelines.tokenizers import load_tokenizers
 from engine_builder.plans.shapes import choose_profile
-from engine_builder.resolve.build_memory import has_baked_plan
-from engine_builder.resolve.memory_estimate import estimate_memory
-from engine_builder.resolve.memory_verdict import MemoryEstimate, Way
-from engine_builder.resolve.resolution import profiles_for, resolve
-from engine_builder.spec import MAX_RANGES, Spec
+from engine_builder.runtime.memory_estimate import estimate_memory
+from engine_builder.runtime.memory_verdict import MemoryEstimate, Way
 
 _REFINER_STRENGTH = 0.3
 """This is a refiner's default denoising strength, as in diffusers."""

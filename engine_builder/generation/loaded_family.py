@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from engine_builder.bundle.read import BundleSource
 from engine_builder.core.events import DISCARD
-from engine_builder.families.adapter import PipelineParts
-from engine_builder.families.identity import Model
 from engine_builder.generation.block_plans import BlockPlans
 from engine_builder.generation.family import FamilyModel, make_sampler
 from engine_builder.generation.model import LoadedModel, OpenedModel, Placement, Prompt
 from engine_builder.generation.offloading import OffloadedDenoiser
 from engine_builder.generation.parameters import Parameters
-from engine_builder.model.locate import file_states
-from engine_builder.networks.shapes import Range
-from engine_builder.options.precision import split_precision
+from engine_builder.models.families.adapter import PipelineParts
+from engine_builder.models.families.identity import Model
+from engine_builder.models.locate import file_states
+from engine_builder.models.networks.shapes import Range
+from engine_builder.models.options.precision import split_precision
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.bundles.read import BundleSource
 from engine_builder.pipelines.loaded import Loaded
 from engine_builder.pipelines.stock import stock_pipeline
 from engine_builder.runtime.timeline import Timeline
-from engine_builder.spec import Spec
 
 
 class LoadedFamily(LoadedModel):

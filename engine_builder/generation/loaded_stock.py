@@ -5,9 +5,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from engine_builder.blocks.finding import find_denoisers
 from engine_builder.core.errors import InputError
-from engine_builder.families.identity import Model
 from engine_builder.generation.block_plans import BlockPlans
 from engine_builder.generation.model import Blocks, LoadedModel, OpenedModel, Placement, Prompt
 from engine_builder.generation.offloading import place_components
@@ -16,10 +14,12 @@ from engine_builder.generation.stock import StockModel
 from engine_builder.generation.stock_loading import load_pipeline
 from engine_builder.generation.stock_loras import PipelineLoras
 from engine_builder.generation.watching import watching
-from engine_builder.model.any_transformer import stock_float_type
-from engine_builder.resolve.memory_verdict import WAYS
+from engine_builder.models.families.identity import Model
+from engine_builder.models.spec import with_bare_file_names
+from engine_builder.pipelines.blocks.finding import find_denoisers
+from engine_builder.plans.target import stock_float_type
+from engine_builder.runtime.memory_verdict import WAYS
 from engine_builder.runtime.timeline import Timeline
-from engine_builder.spec import with_bare_file_names
 
 
 class LoadedStock(LoadedModel):

@@ -14,14 +14,14 @@ import msgspec
 from PIL import PngImagePlugin
 
 from engine_builder.core.files import absolute, as_utf8
-from engine_builder.families.identity import Lora, Model
-from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.draw import Picture
 from engine_builder.generation.model import LoadedModel, OpenedModel
 from engine_builder.generation.parameters import Parameters, flag_of
-from engine_builder.options.sizes import Size
+from engine_builder.models.families.identity import Lora, Model
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.options.sizes import Size
+from engine_builder.models.spec import Spec, command_words, map_paths
 from engine_builder.pipelines.flow_scheduler import FlowScheduler
-from engine_builder.spec import Spec, command_words, map_paths
 
 _A1111_SAMPLER_NAMES = {
     "DDIMScheduler": "DDIM",

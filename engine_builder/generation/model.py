@@ -8,14 +8,14 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from engine_builder.core.events import Event, Reporter
-from engine_builder.engines import Engines
-from engine_builder.families.identity import Model
-from engine_builder.families.prompts import PromptSyntax
 from engine_builder.generation.context import Context
 from engine_builder.generation.parameters import Parameters
-from engine_builder.options.sizes import Size
-from engine_builder.resolve.memory_verdict import MemoryEstimate, Way
-from engine_builder.spec import Spec
+from engine_builder.models.families.identity import Model
+from engine_builder.models.families.prompts import PromptSyntax
+from engine_builder.models.options.sizes import Size
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.engines import Engines
+from engine_builder.runtime.memory_verdict import MemoryEstimate, Way
 
 if TYPE_CHECKING:
     from engine_builder.generation.block_plans import BlockPlans

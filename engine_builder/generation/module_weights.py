@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from engine_builder.blocks.quantizing import replace_weight
 from engine_builder.core.events import SILENT, Reporter
-from engine_builder.networks.dtypes import DTYPE_NAMES
+from engine_builder.pipelines.blocks.quantized_weight import replace_weight
 from engine_builder.weights.arrays import WeightReader
+from engine_builder.weights.dtypes import DTYPE_NAMES
 from engine_builder.weights.in_memory import state_dict_weights
 from engine_builder.weights.merge import as_tensor
 from engine_builder.weights.weight import Weight, Weights, check_unchanged

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from engine_builder.blocks.finding import is_denoiser_name
 from engine_builder.core.events import Reporter
 from engine_builder.generation.block_plans import BlockPlans
 from engine_builder.generation.module_weights import ModuleWeights, read_tensor
-from engine_builder.networks.flat_module import FlatModule
-from engine_builder.networks.network import Network
-from engine_builder.resolve.memory_verdict import Way
+from engine_builder.models.networks.flat_module import FlatModule
+from engine_builder.models.networks.network import Network
+from engine_builder.pipelines.blocks.finding import is_denoiser_name
+from engine_builder.runtime.memory_verdict import Way
 from engine_builder.runtime.runner import torch_type
 from engine_builder.weights.weight import Weights, check_unchanged
 

@@ -3,9 +3,8 @@
 import dataclasses
 from typing import Any
 
-from engine_builder.bundle.index import is_bundle
+from engine_builder.cache.bundle_index import is_bundle
 from engine_builder.core.errors import InputError
-from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.context import Context
 from engine_builder.generation.family import FamilyModel
 from engine_builder.generation.model import OpenedModel
@@ -13,10 +12,11 @@ from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.pasted_settings import apply_pasted_settings
 from engine_builder.generation.signature import edits_images
 from engine_builder.generation.stock import StockModel
-from engine_builder.model.any_transformer import local_pipeline_index, stock_pipeline_index
-from engine_builder.options.sizes import Size
-from engine_builder.spec import Spec
-from engine_builder.target.fit import gpu_to_run_on
+from engine_builder.models.any_transformer import local_pipeline_index, stock_pipeline_index
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.options.sizes import Size
+from engine_builder.models.spec import Spec
+from engine_builder.plans.fit import gpu_to_run_on
 
 
 def open_model(

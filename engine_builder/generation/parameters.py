@@ -9,11 +9,11 @@ from typing import Any
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import as_utf8
-from engine_builder.families.prompts import PromptSyntax
-from engine_builder.options.fields import option, options_of
-from engine_builder.options.sizes import JSON_SIZE, MAX_SIDE, Size, parse_size
-from engine_builder.options.values import check_number
-from engine_builder.spec import MAX_BATCH, MAX_REPEATS
+from engine_builder.models.families.prompts import PromptSyntax
+from engine_builder.models.options.fields import option, options_of
+from engine_builder.models.options.sizes import JSON_SIZE, MAX_SIDE, Size, parse_size
+from engine_builder.models.options.values import check_number
+from engine_builder.models.spec import MAX_BATCH, MAX_REPEATS
 
 MAX_PROMPTS = 16
 MAX_IMAGES_GIVEN = 16

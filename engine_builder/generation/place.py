@@ -7,7 +7,7 @@ from engine_builder.core.events import Event
 from engine_builder.core.units import format_bytes
 from engine_builder.generation.model import OpenedModel, Placement
 from engine_builder.generation.parameters import Parameters
-from engine_builder.resolve.memory_verdict import MemoryEstimate, Way, describe_way
+from engine_builder.runtime.memory_verdict import MemoryEstimate, Way, describe_way
 
 
 class GpuMemory:

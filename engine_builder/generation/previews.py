@@ -7,7 +7,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
 from engine_builder.core.diffusers_internals import unpack_latents, unpatchifier
-from engine_builder.options.sizes import Size
+from engine_builder.models.options.sizes import Size
 
 
 class Previews(NamedTuple):

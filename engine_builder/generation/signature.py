@@ -6,8 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from engine_builder.checkpoints.pipeline_index import ComponentClass, PipelineIndex, library_class, pipeline_class
 from engine_builder.core.errors import Error, InputError
+from engine_builder.models.checkpoints.pipeline_index import (
+    ComponentClass,
+    PipelineIndex,
+    library_class,
+    pipeline_class,
+)
 
 _VIDEO_OR_SOUND = re.compile(r"frame|video|audio|duration")
 """A pipeline that has one of these words in the name of an argument does not make still images."""

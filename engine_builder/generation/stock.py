@@ -9,12 +9,8 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from engine_builder.addons.lora_files import lora_files
-from engine_builder.checkpoints.pipeline_index import INDEX_FILES, PipelineIndex
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import FileState, absolute, read_json
-from engine_builder.families.prompts import PLAIN_SYNTAX, PromptSyntax
-from engine_builder.families.settings import SCHEDULER, Settings
 from engine_builder.generation.context import Context
 from engine_builder.generation.model import OpenedModel, Placement
 from engine_builder.generation.parameters import Parameters, flag_of
@@ -25,9 +21,14 @@ from engine_builder.generation.signature import (
     read_signature,
     signature_for_task,
 )
-from engine_builder.model.any_transformer import check_block_options, fetch_pipeline_weights, stock_float_type
-from engine_builder.options.sizes import Size
-from engine_builder.resolve.memory_verdict import MemoryEstimate
+from engine_builder.models.addons.lora_files import lora_files
+from engine_builder.models.any_transformer import check_block_options, fetch_pipeline_weights
+from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, PipelineIndex
+from engine_builder.models.families.prompts import PLAIN_SYNTAX, PromptSyntax
+from engine_builder.models.families.settings import SCHEDULER, Settings
+from engine_builder.models.options.sizes import Size
+from engine_builder.plans.target import stock_float_type
+from engine_builder.runtime.memory_verdict import MemoryEstimate
 from engine_builder.weights.files import read_index
 
 _OFF = {"negative_prompt": "", "true_cfg_scale": 1.0, "clip_skip": 0}
@@ -149,7 +150,7 @@ class StockModel(OpenedModel):
         return {"image": white} | ({"mask": white} if self.signature.takes("mask_image") else {})
 
     def estimate_memory(self, size: Size, images: int, encodes: bool) -> MemoryEstimate:
-        from engine_builder.blocks.memory import estimate_pipeline_memory
+        from engine_builder.pipelines.blocks.memory import estimate_pipeline_memory
 
         components = _weightless_components(self._files(), stock_float_type(self.spec))
         return estimate_pipeline_memory(components, self.spec, size, images)
@@ -169,8 +170,8 @@ class StockModel(OpenedModel):
 @functools.lru_cache(4)
 def _weightless_components(files: tuple[Path, Hashable], float_type: str) -> dict[str, Any]:
     """A service asks at each request. The states of the files keep an answer from going stale."""
-    from engine_builder.blocks.weightless import weightless_pipeline
-    from engine_builder.checkpoints.pipeline_index import read_pipeline_index
+    from engine_builder.models.checkpoints.pipeline_index import read_pipeline_index
+    from engine_builder.pipelines.blocks.weightless import weightless_pipeline
     from engine_builder.runtime.runner import torch_type
 
     index = read_pipeline_index(files[0])

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from engine_builder.blocks.progress_bars import without_progress_bars
-from engine_builder.checkpoints.pipeline_index import (
+from engine_builder.core.errors import Error, InputError, UnsupportedModelError, is_out_of_memory
+from engine_builder.core.events import Reporter
+from engine_builder.core.files import no_memo, read_json
+from engine_builder.generation.module_weights import read_tensor
+from engine_builder.models.checkpoints.pipeline_index import (
     PipelineIndex,
     assemble_pipeline,
     library_class,
     pipeline_class,
 )
-from engine_builder.checkpoints.pipeline_weights import local_weights
-from engine_builder.core.errors import Error, InputError, UnsupportedModelError, is_out_of_memory
-from engine_builder.core.events import Reporter
-from engine_builder.core.files import no_memo, read_json
-from engine_builder.generation.module_weights import read_tensor
+from engine_builder.models.checkpoints.pipeline_weights import local_weights
+from engine_builder.pipelines.blocks.progress_bars import without_progress_bars
 from engine_builder.runtime.runner import torch_type
 from engine_builder.weights.files import read_index, with_scales
 from engine_builder.weights.weight import FLOAT_BYTES, UNQUANTIZED_ADVICE, Weights

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from engine_builder.addons.lora import LoraHost, read_lora, with_changes
-from engine_builder.addons.lora_names import LayerSize, normalize_layer_name
-from engine_builder.blocks.finding import is_denoiser_name
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import Memo
-from engine_builder.families.identity import Lora
-from engine_builder.families.lora_target import LoraTarget, denoiser_spellings
 from engine_builder.generation.module_weights import ModuleWeights
+from engine_builder.models.addons.lora import LoraHost, read_lora, with_changes
+from engine_builder.models.addons.lora_names import LayerSize, normalize_layer_name
+from engine_builder.models.families.identity import Lora
+from engine_builder.models.families.lora_target import LoraTarget, denoiser_spellings
+from engine_builder.pipelines.blocks.finding import is_denoiser_name
 from engine_builder.weights.weight import Weights
 
 

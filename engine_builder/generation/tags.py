@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import WEIGHT_SUFFIXES, FileState, absolute, list_folder, walk_files
 from engine_builder.generation.parameters import Parameters
-from engine_builder.generation.pasted_text import split_pasted_text
-from engine_builder.model.ui_folder import UiFolder
-from engine_builder.options.loras import parse_lora
+from engine_builder.generation.pasted_settings import split_pasted_text
+from engine_builder.models.options.loras import parse_lora
+from engine_builder.models.ui.folder import UiFolder
 
 _LORA_TAG = re.compile(r"<(?:lora|lyco):([^<>]*)>", re.IGNORECASE)
 _EMBEDDING_TAG = re.compile(r"\bembedding:([^\s,:()\[\]]*[^\s,:()\[\].])", re.IGNORECASE)

@@ -1,1 +1,1 @@
-"""This package puts loaded engines of any family into diffusers pipelines, with schedulers and tokenizers."""
+"""Put plans into diffusers pipelines: whole ones through adapters, and block plans through ``accelerate``."""

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Reporter
-from engine_builder.families.adapter import TORCH_ADVICE, Adapter, PipelineParts
-from engine_builder.families.common.torch_modules import module_weights, patches_in
-from engine_builder.families.family import Checkpoint
-from engine_builder.families.settings import Settings
-from engine_builder.networks.tiny_vae import TinyVae
+from engine_builder.models.families.adapter import TORCH_ADVICE, Adapter, PipelineParts
+from engine_builder.models.families.common.torch_modules import module_weights, patches_in
+from engine_builder.models.families.family import Checkpoint
+from engine_builder.models.families.settings import Settings
+from engine_builder.models.networks.tiny_vae import TinyVae
 from engine_builder.pipelines.overrides import watch_pipelines
 from engine_builder.pipelines.schedulers import refit_scheduler
 from engine_builder.pipelines.textual_inversion import copy_borrowed_tokenizers, link_tokenizers, text_adapters

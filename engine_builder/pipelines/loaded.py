@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from msgspec.structs import replace
 
-from engine_builder.addons.in_memory import with_weights_overlaid
 from engine_builder.core.errors import InputError, explaining_missing_packages
 from engine_builder.core.events import CancelFlag, Listener, Reporter
-from engine_builder.families.added_tokens import add_token, inversions_of
-from engine_builder.families.family import Checkpoint
+from engine_builder.models.addons.in_memory import with_weights_overlaid
+from engine_builder.models.families.added_tokens import add_token, inversions_of
+from engine_builder.models.families.family import Checkpoint
+from engine_builder.models.spec import Spec, without_in_memory_weights
 from engine_builder.pipelines.tokenizers import load_tokenizers
 from engine_builder.runtime.loader import Loader
 from engine_builder.runtime.part import Part
-from engine_builder.spec import Spec, without_in_memory_weights
 
 if TYPE_CHECKING:
-    from engine_builder.families.adapter import PipelineParts
+    from engine_builder.models.families.adapter import PipelineParts
     from engine_builder.pipelines.attachment import Attachment
     from engine_builder.pipelines.lora_methods import LoraMethods
 
@@ -199,7 +199,7 @@ class Loaded(Mapping[str, Part]):
 
     def _give_settings(self, pipe: Any) -> None:
         """Give a pipeline the settings of the model that was swapped in. A sampler that its user chose is kept."""
-        from engine_builder.families.adapter import adapter_in
+        from engine_builder.models.families.adapter import adapter_in
         from engine_builder.pipelines.schedulers import make_scheduler, refit_scheduler
 
         family = self.checkpoint.family
@@ -254,7 +254,7 @@ class Loaded(Mapping[str, Part]):
 
     def pipeline_parts(self) -> "PipelineParts":
         """Return the parts in the form from which a family makes its pipelines."""
-        from engine_builder.families.adapter import PipelineParts
+        from engine_builder.models.families.adapter import PipelineParts
         from engine_builder.pipelines.lora_methods import LoraMethods
 
         loader = self.loader

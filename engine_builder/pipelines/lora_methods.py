@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from engine_builder.checkpoints.hub import HUB_ID
 from engine_builder.core.errors import InputError
+from engine_builder.models.checkpoints.hub import HUB_ID
 from engine_builder.runtime.loader import Loader
 
 LORA_METHOD_NAMES = (

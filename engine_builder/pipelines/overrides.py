@@ -14,8 +14,8 @@ import torch
 from diffusers import DiffusionPipeline
 
 from engine_builder.core.errors import InputError
-from engine_builder.families.adapter import Adapter, PipelineParts, adapter_in, refusing_method
-from engine_builder.families.added_tokens import spell_out_inversions
+from engine_builder.models.families.adapter import Adapter, PipelineParts, adapter_in, refusing_method
+from engine_builder.models.families.added_tokens import spell_out_inversions
 from engine_builder.pipelines.lora_methods import LORA_METHOD_NAMES
 from engine_builder.pipelines.textual_inversion import load_textual_inversion
 

@@ -9,7 +9,7 @@ import torch
 
 from engine_builder.core.diffusers_internals import packages_needed_by
 from engine_builder.core.errors import InputError
-from engine_builder.families.settings import Settings
+from engine_builder.models.families.settings import Settings
 from engine_builder.pipelines.flow_scheduler import FlowScheduler
 
 _MULTISTEP = "DPMSolverMultistepScheduler"

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine_builder.core.errors import InputError
-from engine_builder.families.adapter import PipelineParts
-from engine_builder.families.family import Checkpoint
-from engine_builder.options.values import check_choice
+from engine_builder.models.families.adapter import PipelineParts
+from engine_builder.models.families.family import Checkpoint
+from engine_builder.models.options.values import check_choice
 from engine_builder.pipelines.overrides import watch_pipelines
 from engine_builder.pipelines.schedulers import make_scheduler
 from engine_builder.pipelines.textual_inversion import link_tokenizers

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine_builder.addons.embeddings import encoder_widths, read_inversion_vectors, vectors_by_encoder
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import no_memo
-from engine_builder.families.adapter import adapter_in
-from engine_builder.families.added_tokens import add_token
-from engine_builder.families.family import Checkpoint
+from engine_builder.models.addons.embeddings import encoder_widths, read_inversion_vectors, vectors_by_encoder
+from engine_builder.models.families.adapter import adapter_in
+from engine_builder.models.families.added_tokens import add_token
+from engine_builder.models.families.family import Checkpoint
 from engine_builder.pipelines.lora_methods import resolve_weight_file
 from engine_builder.weights.files import read_index
 from engine_builder.weights.in_memory import state_dict_weights

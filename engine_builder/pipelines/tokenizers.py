@@ -8,18 +8,18 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from engine_builder.checkpoints.download import RequiredFiles
-from engine_builder.checkpoints.folder import has_tokenizer, tokenizer_names
-from engine_builder.checkpoints.hub import Repository
 from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute, as_utf8
-from engine_builder.families.added_tokens import add_token
-from engine_builder.families.family import Checkpoint, Family
-from engine_builder.model.comfy_tokenizers import comfy_tokenizer_folders, comfy_tokenizer_settings
-from engine_builder.model.locate import locate
-from engine_builder.networks.clip import Clip
-from engine_builder.spec import Spec, without_in_memory_weights
+from engine_builder.models.checkpoints.download import RequiredFiles
+from engine_builder.models.checkpoints.folder import has_tokenizer, tokenizer_names
+from engine_builder.models.checkpoints.hub import Repository
+from engine_builder.models.families.added_tokens import add_token
+from engine_builder.models.families.family import Checkpoint, Family
+from engine_builder.models.locate import locate
+from engine_builder.models.networks.clip import Clip
+from engine_builder.models.spec import Spec, without_in_memory_weights
+from engine_builder.models.ui.comfy_tokenizers import comfy_tokenizer_folders, comfy_tokenizer_settings
 from engine_builder.weights.in_memory import InMemory
 
 

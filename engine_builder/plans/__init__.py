@@ -1,1 +1,1 @@
-"""Describe a built plan, and check which calls it can take."""
+"""Describe a plan: the GPU and the TensorRT that it is for, and the calls that it takes."""

@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from engine_builder.families.family import Checkpoint
-from engine_builder.families.registry import MIN_TOKENS, AnyNetwork
-from engine_builder.networks.dtypes import ITEM_BYTES
-from engine_builder.networks.shapes import BATCH, Profile, Tensor, shape_at
+from engine_builder.models.families.family import Checkpoint
+from engine_builder.models.families.registry import MIN_TOKENS, AnyNetwork
+from engine_builder.models.networks.shapes import BATCH, Profile, Tensor, shape_at
+from engine_builder.plans.target import Target
 from engine_builder.plans.weight_inputs import WeightInput, migrate_weight_input
-from engine_builder.target.machine import Target
+from engine_builder.weights.dtypes import ITEM_BYTES
 
 _FIXED_WORKING_BYTES = 100_000_000
 """This much of a plan's working memory does not shrink with the image."""

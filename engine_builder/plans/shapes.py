@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from engine_builder.core.errors import InputError, ShapeError
-from engine_builder.networks.network import Network
-from engine_builder.networks.shapes import BATCH, Profile, Range, parse_dimension, profile_distance
+from engine_builder.models.networks.network import Network
+from engine_builder.models.networks.shapes import BATCH, Profile, Range, parse_dimension, profile_distance
+from engine_builder.models.spec import Spec, command_for, widen_spec
 from engine_builder.plans.plan import Plan
-from engine_builder.spec import Spec, command_for, widen_spec
 
 
 def read_axes(plan: Plan, shapes: Sequence[Sequence[int]]) -> dict[str, int]:

@@ -5,9 +5,9 @@ import re
 import msgspec
 from msgspec.structs import replace
 
-from engine_builder.networks.layer_format import NVFP4_BLOCK, LayerFormat
-from engine_builder.networks.network import Network
-from engine_builder.networks.shapes import Shape
+from engine_builder.models.networks.network import Network
+from engine_builder.models.networks.shapes import Shape
+from engine_builder.weights.layer_format import NVFP4_BLOCK, LayerFormat
 
 SCALE_FORM = "scale"
 """This is the form of an input that holds the numbers by which the rows of a quantized weight are multiplied."""

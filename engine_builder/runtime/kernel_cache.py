@@ -5,7 +5,7 @@ from typing import Any
 from engine_builder.cache.hints import HintFile
 from engine_builder.cache.store import Key, Store
 from engine_builder.plans.plan import Engine
-from engine_builder.target.machine import Gpu
+from engine_builder.plans.target import Gpu
 
 MAX_KERNEL_BYTES = 100_000_000
 """NVIDIA warns that a larger cache is slow to load and to store. The file then stays as it is."""

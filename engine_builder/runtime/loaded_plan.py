@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 from engine_builder.cache.hints import HintFile
+from engine_builder.plans.bindings import import_builder, load_library, tensorrt_logger
 from engine_builder.plans.plan import Engine
 from engine_builder.runtime.device import Device
 from engine_builder.runtime.kernel_cache import KernelCache
 from engine_builder.runtime.verified import open_verified
-from engine_builder.target.bindings import import_builder, load_library, tensorrt_logger
 
 
 class LoadedPlan:

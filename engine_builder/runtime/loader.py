@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 import torch
 
-from engine_builder.addons.plugin import check_plugins_have_engines
 from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import SILENT, Reporter
 from engine_builder.core.units import format_bytes
-from engine_builder.families.added_tokens import ADDED_VECTORS_INPUT
-from engine_builder.families.family import Checkpoint
+from engine_builder.models.addons.plugin import check_plugins_have_engines
+from engine_builder.models.families.added_tokens import ADDED_VECTORS_INPUT
+from engine_builder.models.families.family import Checkpoint
+from engine_builder.models.spec import Spec
 from engine_builder.plans.plan import Engine, Plan, is_safe_for
 from engine_builder.runtime.feed import WeightFeed
 from engine_builder.runtime.part import Part
@@ -22,7 +23,6 @@ from engine_builder.runtime.reference import PartCall, output_tensors, torch_par
 from engine_builder.runtime.runner import torch_type
 from engine_builder.runtime.runtimes import Runtime
 from engine_builder.runtime.textual_inversion import with_vectors
-from engine_builder.spec import Spec
 from engine_builder.weights.arrays import nan_error
 from engine_builder.weights.in_memory import state_dict_weights
 from engine_builder.weights.weight import Weights

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from engine_builder.core.errors import Error, ShapeError
+from engine_builder.models.spec import Spec
 from engine_builder.plans.plan import Engine
 from engine_builder.plans.shapes import choose_profile, read_axes
 from engine_builder.runtime.runner import Call, Runner
-from engine_builder.spec import Spec
 
 _MAX_PREPARED_CALLS = 256
 

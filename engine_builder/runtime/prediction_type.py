@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import Memo
-from engine_builder.families.family import Checkpoint
+from engine_builder.models.families.family import Checkpoint
 from engine_builder.runtime.reference import example_inputs, torch_part
 from engine_builder.weights.weight import sources_of
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from engine_builder.core.errors import explaining_missing_packages
-from engine_builder.networks.flat_module import FlatModule
-from engine_builder.networks.network import Network
+from engine_builder.models.networks.flat_module import FlatModule
+from engine_builder.models.networks.network import Network
 from engine_builder.runtime.runner import torch_type
 from engine_builder.weights.arrays import WeightReader
 from engine_builder.weights.merge import as_tensor

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import torch
 
-from engine_builder.networks.dtypes import DTYPE_NAMES
 from engine_builder.plans.weight_inputs import WeightInput
+from engine_builder.weights.dtypes import DTYPE_NAMES
 
 Call = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 """A function that takes the plan's inputs in order, and returns outputs that no later call will touch."""

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import torch
 
 from engine_builder.cache.store import Store
+from engine_builder.plans.fit import check_plan_runs_on, gpu_to_run_on
 from engine_builder.plans.plan import Engine
 from engine_builder.runtime.activations import Activations
 from engine_builder.runtime.device import Device
 from engine_builder.runtime.kernel_cache import kernel_file
 from engine_builder.runtime.runner import Runner
 from engine_builder.runtime.tensorrt_runner import TensorRtRunner
-from engine_builder.target.fit import check_plan_runs_on, gpu_to_run_on
 
 
 class OnnxRuntime:

@@ -10,11 +10,11 @@ from fastapi import Depends, FastAPI
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPBearer
 
+from engine_builder.builder.pool import RESOURCES
+from engine_builder.cache.remote.signing import Signer
 from engine_builder.cache.store import Store
 from engine_builder.core.errors import Error
 from engine_builder.core.units import parse_bytes
-from engine_builder.remote.signing import Signer
-from engine_builder.resolve.pool import RESOURCES
 from engine_builder.server.bodies import Refusal
 from engine_builder.server.build_queue import BuildQueue
 from engine_builder.server.catalogue import Catalogue

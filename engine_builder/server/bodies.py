@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from engine_builder.generation.parameters import DRAWING_OPTIONS, MAX_PROMPTS
-from engine_builder.options.fields import Option
-from engine_builder.spec import OPTIONS
+from engine_builder.models.options.fields import Option
+from engine_builder.models.spec import OPTIONS
 
 MAX_IMAGES = 16
 MAX_PIXELS = 17_000_000

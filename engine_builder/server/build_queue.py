@@ -11,19 +11,19 @@ from typing import Any
 import msgspec
 
 from engine_builder import api
+from engine_builder.api import EngineCache
 from engine_builder.cache.hints import HintFile
 from engine_builder.cache.store import Key, Store, digest_of
 from engine_builder.core.errors import BuildError, CacheMissError, CancelledError, Error, UnsupportedSystemError
 from engine_builder.core.events import SILENT
-from engine_builder.engine_cache import EngineCache
-from engine_builder.engines import Engines
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.engines import Engines
 from engine_builder.server.build_state import Build
 from engine_builder.server.configuration import Configuration
 from engine_builder.server.errors import BusyError, StoppingError
 from engine_builder.server.keyed_lock import KeyedLock
 from engine_builder.server.metrics import Metrics
 from engine_builder.server.policy import admit_request, has_room
-from engine_builder.spec import Spec
 
 _MAX_ENDED_BUILDS = 1000
 """The state of this many ended builds is kept in memory."""

@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
+from engine_builder.cache.listing import engine_json
 from engine_builder.core.errors import CancelledError, Error
 from engine_builder.core.events import Event
-from engine_builder.engines import Engines
-from engine_builder.resolve.listing import engine_json
+from engine_builder.pipelines.engines import Engines
 from engine_builder.server.operation import Operation
 
 

@@ -8,25 +8,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from engine_builder.builder.matrix.scan import ScannedFile, identify_path, model_paths_in
+from engine_builder.cache.lookup import plan_from_manifest
 from engine_builder.cache.store import DamageError, Store
-from engine_builder.checkpoints.pipeline_index import read_pipeline_index
 from engine_builder.core.errors import Error
 from engine_builder.core.events import DISCARD
 from engine_builder.core.files import FileState, Memo
-from engine_builder.families.identity import Model
-from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.family import FamilyModel, tuned_size
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.signature import check_draws_images, read_signature
-from engine_builder.matrix.scan import ScannedFile, identify_path, model_paths_in
-from engine_builder.networks.shapes import Profile
-from engine_builder.options.sizes import Size
+from engine_builder.models.checkpoints.pipeline_index import read_pipeline_index
+from engine_builder.models.families.identity import Model
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.networks.shapes import Profile
+from engine_builder.models.options.sizes import Size
+from engine_builder.models.spec import Spec
 from engine_builder.plans.plan import Plan
-from engine_builder.resolve.lookup import plan_from_manifest
+from engine_builder.plans.target import detect_gpus
 from engine_builder.server.configuration import Configuration
 from engine_builder.server.folders import link_advice, path_inside, ui_folder
-from engine_builder.spec import Spec
-from engine_builder.target.machine import detect_gpus
 
 _UI_KINDS = (
     "checkpoints",

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engine_builder.core.files import list_folder
-from engine_builder.model.extra_model_paths import EXTRA_PATHS_FILE, read_extra_model_paths
-from engine_builder.model.ui_folder import UiFolder
+from engine_builder.models.ui.extra_model_paths import EXTRA_PATHS_FILE, read_extra_model_paths
+from engine_builder.models.ui.folder import UiFolder
 from engine_builder.server.configuration import Configuration
 
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from engine_builder.bundle.read import BundleSource
 from engine_builder.core.errors import CacheMissError, CancelledError, DamagedEngineError, is_out_of_memory
 from engine_builder.core.events import Event, Reporter
 from engine_builder.generation.model import LoadedModel
 from engine_builder.generation.place import place
+from engine_builder.pipelines.bundles.read import BundleSource
 from engine_builder.server.bodies import MAX_IMAGES, GenerateBody
 from engine_builder.server.build_queue import BuildQueue
 from engine_builder.server.catalogue import Catalogue

@@ -5,10 +5,9 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from engine_builder.api import EngineCache
 from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import Reporter
-from engine_builder.engine_cache import EngineCache
-from engine_builder.engines import Engines
 from engine_builder.generation.context import Context
 from engine_builder.generation.family import FamilyModel
 from engine_builder.generation.model import OpenedModel
@@ -19,6 +18,8 @@ from engine_builder.generation.parameters import (
     parameters_from,
 )
 from engine_builder.generation.tags import resolve_prompt_tags, untagged_embedding_warnings
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.engines import Engines
 from engine_builder.server.bodies import MAX_IMAGES, GenerateBody
 from engine_builder.server.catalogue import Catalogue
 from engine_builder.server.configuration import Configuration
@@ -29,7 +30,6 @@ from engine_builder.server.generation_state import Generation
 from engine_builder.server.loaded_models import LoadedModels
 from engine_builder.server.policy import admit, admitted_options, has_room
 from engine_builder.server.recipes import Recipe
-from engine_builder.spec import Spec
 
 _WARM_UP_STEPS = 2
 """Some models call their blocks in one way in the first step, and in another afterwards."""

@@ -6,8 +6,8 @@ from typing import Any
 from engine_builder.generation.load import load
 from engine_builder.generation.model import LoadedModel, OpenedModel, Placement
 from engine_builder.generation.place import GpuMemory
-from engine_builder.resolve.memory_verdict import RESERVED_BYTES
-from engine_builder.spec import Spec
+from engine_builder.models.spec import Spec
+from engine_builder.runtime.memory_verdict import RESERVED_BYTES
 
 
 class LoadedModels(GpuMemory):

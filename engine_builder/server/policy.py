@@ -7,21 +7,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine_builder.addons.components import implied_image_encoder
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import disk_size
-from engine_builder.checkpoints.hub import HUB_ID
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.core.files import Memo
 from engine_builder.core.units import parse_bytes
-from engine_builder.families.registry import FAMILIES
-from engine_builder.model.short_names import full_path, with_full_paths, with_missing_files
+from engine_builder.models.addons.components import implied_image_encoder
+from engine_builder.models.checkpoints.hub import HUB_ID
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.spec import CODE_FIELDS, PATH_FIELDS, Spec, map_paths
+from engine_builder.models.ui.short_names import full_path, with_full_paths, with_missing_files
 from engine_builder.server.configuration import Configuration
 from engine_builder.server.errors import UnknownModelError
 from engine_builder.server.folders import link_advice, path_inside, ui_folder
 from engine_builder.server.recipes import Recipe
-from engine_builder.spec import CODE_FIELDS, PATH_FIELDS, Spec, map_paths
 
 
 def admit_request(options: Mapping[str, Any], config: Configuration) -> Spec:

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.events import Event
-from engine_builder.spec import MAX_REPEATS, Spec, map_paths
+from engine_builder.models.spec import MAX_REPEATS, Spec, map_paths
 
 _ADDED_FIELDS = ("loras", "embeddings")
 """What a request lists in these fields is added to what the recipe lists."""

@@ -8,9 +8,9 @@ from fastapi import APIRouter, HTTPException, Path, Response
 from fastapi.responses import FileResponse
 
 from engine_builder.cache.inventory import DIGEST_PATTERN
+from engine_builder.cache.remote.signing import Signer
 from engine_builder.cache.store import CACHE_FORMAT, DamageError, Store
 from engine_builder.cache.sweep import BLOB_NAME_PATTERN
-from engine_builder.remote.signing import Signer
 
 _Digest = Annotated[str, Path(pattern=f"^{DIGEST_PATTERN}$")]
 

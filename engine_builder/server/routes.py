@@ -13,8 +13,8 @@ from fastapi.responses import PlainTextResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from engine_builder.cache.listing import list_entries
 from engine_builder.cache.store import Store
-from engine_builder.resolve.listing import list_entries
 from engine_builder.server.bodies import BuildState, Models, Refusal, SpecBody
 from engine_builder.server.build_queue import BuildQueue
 from engine_builder.server.build_state import Build

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_builder.core.errors import InputError, NumericsError, Remedy, use_precision
-from engine_builder.networks.dtypes import DTYPE_NAMES, ITEM_BYTES
+from engine_builder.weights.dtypes import DTYPE_NAMES, ITEM_BYTES
 from engine_builder.weights.weight import Delta, Edit, Source, Weight, Weights, check_unchanged, sources_of
 
 Array = NDArray[Any]

@@ -11,7 +11,7 @@ import msgspec
 
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import FileState
-from engine_builder.networks.dtypes import DTYPE_NAMES
+from engine_builder.weights.dtypes import DTYPE_NAMES
 from engine_builder.weights.files import with_scales
 from engine_builder.weights.weight import FLOAT_BYTES, TensorLayout, Weight, Weights, WeightsFile
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine_builder.networks.dtypes import DTYPE_NAMES
+from engine_builder.weights.dtypes import DTYPE_NAMES
 
 Array = NDArray[Any]
 _BLOCK_ELEMENTS = 200_000

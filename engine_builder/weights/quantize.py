@@ -3,10 +3,10 @@
 import torch
 from msgspec.structs import replace
 
-from engine_builder.networks.dtypes import DTYPE_NAMES, QUANT_MAX
-from engine_builder.networks.layer_format import LayerFormat
 from engine_builder.weights.arrays import WeightReader
+from engine_builder.weights.dtypes import DTYPE_NAMES, QUANT_MAX
 from engine_builder.weights.in_memory import caller_tensor
+from engine_builder.weights.layer_format import LayerFormat
 from engine_builder.weights.merge import as_tensor
 from engine_builder.weights.rotation import hadamard
 from engine_builder.weights.weight import Weight

@@ -43,10 +43,10 @@ def rehearse(name):
     from accelerate import init_empty_weights
 
     import engine_builder as eb
-    from engine_builder.blocks.rehearsal import Rehearsal
-    from engine_builder.blocks.weightless import fill_with_zeros
     from engine_builder.core.events import SILENT
-    from engine_builder.target.machine import choose_target
+    from engine_builder.pipelines.blocks.rehearsal import Rehearsal
+    from engine_builder.pipelines.blocks.weightless import fill_with_zeros
+    from engine_builder.plans.target import choose_target
     from tests.support.denoisers import DENOISERS, Size, predict
 
     denoiser = DENOISERS[name]
@@ -60,11 +60,11 @@ def rehearse(name):
 
 def compile_alone(folder):
     """Do what the builder's process does for the job in this folder, and keep the counts of its kernels."""
-    from engine_builder.bench.inspection import _copies_a_weight
+    from engine_builder.builder.compile import Compilation, compile_plan
+    from engine_builder.builder.kernels import read_kernels
+    from engine_builder.builder.steps import GRAPH_FILE, PLAN_FILE, prepare_graph
     from engine_builder.core.events import DISCARD
-    from engine_builder.resolve.build_steps import GRAPH_FILE, PLAN_FILE, prepare_graph
-    from engine_builder.stages.compile import Compilation, compile_plan
-    from engine_builder.stages.kernels import read_kernels
+    from engine_builder.diagnostics.inspection import _copies_a_weight
 
     job = pickle.loads((folder / "job").read_bytes())
     (folder / GRAPH_FILE).write_bytes(job.captured_graph)

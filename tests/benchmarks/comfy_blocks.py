@@ -56,15 +56,15 @@ def arguments(image_tokens, text_tokens):
 
 def measure(name, checkout):
     """Return our Python time for one call of a block, divided by the number of its plans."""
-    from engine_builder.blocks.captures import Captures
-    from engine_builder.blocks.kinds import Kind
-    from engine_builder.blocks.plans import Plans
     from engine_builder.cache.store import Store
     from engine_builder.comfyui.blocks import run
     from engine_builder.comfyui.progress import BuildProgress
     from engine_builder.comfyui.settings import NodeSettings
     from engine_builder.core.events import DISCARD
-    from engine_builder.spec import Spec
+    from engine_builder.models.spec import Spec
+    from engine_builder.pipelines.blocks.captures import Captures
+    from engine_builder.pipelines.blocks.kinds import Kind
+    from engine_builder.pipelines.blocks.plans import Plans
 
     sys.path.append(os.path.join(checkout, "tests/benchmarks"))
     from idle_gpu import idle_gpu

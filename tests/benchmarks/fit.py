@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from engine_builder.builder.resolution import resolve
 from engine_builder.cache.store import Store
-from engine_builder.families.registry import FAMILIES
-from engine_builder.model.opener import ModelOpener
-from engine_builder.networks.shapes import shape_at
-from engine_builder.networks.working_memory import PlanKind, activation_bytes
-from engine_builder.resolve.resolution import resolve
-from engine_builder.spec import Spec
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.networks.shapes import shape_at
+from engine_builder.models.networks.working_memory import PlanKind, activation_bytes
+from engine_builder.models.opener import ModelOpener
+from engine_builder.models.spec import Spec
 from tests.benchmarks.measure import Table, trt_build
 from tests.support.builder_memory import reported_activation_bytes
 

@@ -5,8 +5,8 @@ import sys
 import torch
 from accelerate import init_empty_weights
 
-from engine_builder.blocks.host_block import HostBlock
-from engine_builder.blocks.weightless import SkippedProducts, fill_with_zeros
+from engine_builder.pipelines.blocks.host_block import HostBlock
+from engine_builder.pipelines.blocks.weightless import SkippedProducts, fill_with_zeros
 from tests.comfyui import fetch
 from tests.comfyui.host import checkout
 from tests.support.denoisers import DENOISERS, Size, predict

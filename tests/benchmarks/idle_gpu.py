@@ -39,10 +39,10 @@ def idle_gpu(capability):
     import tensorrt_rtx
     import torch
 
-    from engine_builder.blocks import layer, loading, plans, route
+    from engine_builder.pipelines.blocks import layer, loading, plans, route
+    from engine_builder.plans.bindings import tensorrt_logger
+    from engine_builder.plans.target import Gpu
     from engine_builder.runtime import block_runners, device, loaded_plan
-    from engine_builder.target.bindings import tensorrt_logger
-    from engine_builder.target.machine import Gpu
 
     trt, cuda, gpu = Idle(), Idle(), Gpu("", capability, 1, 1, "580", 13)
     cuda.device = contextlib.nullcontext

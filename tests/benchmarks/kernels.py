@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tensorrt_rtx as trt
 
-from engine_builder.stages.kernels import KERNEL_LIST_HEADING, count_by_kind, read_kernels
+from engine_builder.builder.kernels import KERNEL_LIST_HEADING, count_by_kind, read_kernels
 from tests.benchmarks import conventional
 from tests.benchmarks.build import RANGES
 from tests.benchmarks.measure import Table, trt_build

@@ -19,11 +19,11 @@ import torch
 from msgspec.structs import replace
 
 import engine_builder as eb
+from engine_builder.plans.bindings import tensorrt_logger
 from engine_builder.runtime import device, loaded_plan, tensorrt_runner
 from engine_builder.runtime.activations import Activations
 from engine_builder.runtime.part import Part
 from engine_builder.runtime.reference import example_inputs
-from engine_builder.target.bindings import tensorrt_logger
 from tests.benchmarks.idle_gpu import Idle
 from tests.benchmarks.measure import Table
 from tests.support.models import write_folder

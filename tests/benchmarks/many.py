@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from engine_builder.families.registry import FAMILIES
+from engine_builder.models.families.registry import FAMILIES
 from tests.benchmarks.measure import Table, trt_build
 from tests.cli.test_collections import sparse_checkpoint
 from tests.support.command import run_here

@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 
 import engine_builder as eb
-from engine_builder.bench.step_prediction import inspect_blocks
-from engine_builder.blocks.forms import forms_of
-from engine_builder.blocks.prediction import BlockWork
-from engine_builder.blocks.rehearsal import StepCall
 from engine_builder.cache.store import Store
-from engine_builder.capture.capture import capture
 from engine_builder.core.events import SILENT
-from engine_builder.networks.layer_format import LayerFormat, own_format
-from engine_builder.target.cards import card_named
-from engine_builder.target.machine import choose_target
+from engine_builder.diagnostics.step_prediction import inspect_blocks
+from engine_builder.graphs.capture.capture import capture
+from engine_builder.pipelines.blocks.forms import forms_of
+from engine_builder.pipelines.blocks.prediction import BlockWork
+from engine_builder.pipelines.blocks.rehearsal import StepCall
+from engine_builder.plans.cards import card_named
+from engine_builder.plans.target import choose_target
+from engine_builder.weights.layer_format import LayerFormat, own_format
 from tests.benchmarks.full_width import SIZES, comfyui_call, diffusers_call, import_comfyui
 
 VIDEO = ("Wan", "MiniMax H3", "LTX-2")

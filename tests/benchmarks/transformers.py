@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-from engine_builder.families.registry import FAMILIES
+from engine_builder.models.families.registry import FAMILIES
 from tests.benchmarks.measure import Table, disk, measure, trt_build
 
 

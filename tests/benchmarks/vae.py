@@ -14,7 +14,7 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image, ImageOps
 
 import engine_builder as eb
-from engine_builder.bench.overflow import measure_ranges
+from engine_builder.diagnostics.overflow import measure_ranges
 from tests.fetch import model_folder
 from tests.support.stock import psnr
 from tests.support.true_fp16 import run_in_true_fp16

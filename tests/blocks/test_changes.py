@@ -15,7 +15,7 @@ import torch
 from accelerate import cpu_offload
 from torch.nn import functional
 
-from engine_builder.blocks import captures
+from engine_builder.pipelines.blocks import captures
 from tests.support.blocks import Stack, calls_on_plans, plan_count, stack_of
 from tests.support.denoisers import noise, relative_error
 

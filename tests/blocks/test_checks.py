@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import engine_builder as eb
-from engine_builder.blocks import captures
+from engine_builder.pipelines.blocks import captures
 from tests.support.blocks import Stack, calls_on_plans, plan_count, stack_of
 from tests.support.denoisers import noise, relative_error
 

@@ -14,7 +14,7 @@ from diffusers.pipelines.ledits_pp import pipeline_leditspp_stable_diffusion as 
 from PIL import Image
 
 import engine_builder as eb
-from engine_builder.blocks.quantized_weight import QuantizedWeight
+from engine_builder.pipelines.blocks.quantized_weight import QuantizedWeight
 from tests.support.blocks import calls_on_plans
 from tests.support.denoisers import DENOISERS, noise, relative_error
 from tests.support.transformers import VAE_16, lora_of

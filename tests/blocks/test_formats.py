@@ -4,17 +4,17 @@ import pytest
 import torch
 
 import engine_builder as eb
-from engine_builder.bench.inspection import _compile_and_count
-from engine_builder.blocks.forms import forms_of
-from engine_builder.blocks.host_block import HostBlock
-from engine_builder.blocks.jobs import block_jobs
-from engine_builder.capture.capture import capture
+from engine_builder.builder import compile as compiling
+from engine_builder.builder.steps import GRAPH_FILE
 from engine_builder.core.events import SILENT
-from engine_builder.networks.layer_format import LayerFormat
-from engine_builder.resolve.build_steps import GRAPH_FILE
-from engine_builder.stages import compile as compiling
-from engine_builder.target.cards import card_named
-from engine_builder.target.machine import choose_target
+from engine_builder.diagnostics.inspection import _compile_and_count
+from engine_builder.graphs.capture.capture import capture
+from engine_builder.pipelines.blocks.forms import forms_of
+from engine_builder.pipelines.blocks.host_block import HostBlock
+from engine_builder.pipelines.blocks.jobs import block_jobs
+from engine_builder.plans.cards import card_named
+from engine_builder.plans.target import choose_target
+from engine_builder.weights.layer_format import LayerFormat
 
 FORMATS = {
     "int8": (LayerFormat("int8", has_one_scale=True), "Int8"),

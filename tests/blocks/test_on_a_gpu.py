@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import engine_builder as eb
-from engine_builder.blocks.forms import forms_of
-from engine_builder.blocks.jobs import block_jobs, ensure_blocks
-from engine_builder.blocks.prediction import BlockWork
 from engine_builder.cache.store import Store
-from engine_builder.capture import shape_rules
-from engine_builder.capture.capture import capture
 from engine_builder.core.events import SILENT
-from engine_builder.target.cards import card_named
-from engine_builder.target.machine import choose_target, detect_gpus
+from engine_builder.graphs.capture import shape_rules
+from engine_builder.graphs.capture.capture import capture
+from engine_builder.pipelines.blocks.forms import forms_of
+from engine_builder.pipelines.blocks.jobs import block_jobs, ensure_blocks
+from engine_builder.pipelines.blocks.prediction import BlockWork
+from engine_builder.plans.cards import card_named
+from engine_builder.plans.target import choose_target, detect_gpus
 from tests.benchmarks.full_width import diffusers_call
 from tests.doubles import running, torch_cuda
 from tests.doubles.machine import ADA
@@ -113,7 +113,9 @@ def attending(block, x):
 
 
 def test_a_verdict_holds_for_one_size_and_one_attention_and_comes_from_the_second_pass(machine, on_gpu, monkeypatch):
-    monkeypatch.setattr("engine_builder.blocks.plans._CLEAR_LOSS", 0)  # So small a block is predicted to lose.
+    monkeypatch.setattr(
+        "engine_builder.pipelines.blocks.plans._CLEAR_LOSS", 0
+    )  # So small a block is predicted to lose.
     model = stack_of(attending)
     handle = on_gpu(model)
     machine.set(milliseconds={"plan": 3.0, "torch": 2.0})

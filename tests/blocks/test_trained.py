@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 
-from engine_builder.blocks import plans, trial
+from engine_builder.pipelines.blocks import plans, trial
+from engine_builder.plans.cards import card_named
 from engine_builder.runtime import onnx_runner
-from engine_builder.target.cards import card_named
 from tests.support.blocks import calls_on_plans
 from tests.support.denoisers import relative_error
 from tests.support.downloads import trained_model

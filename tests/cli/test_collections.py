@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import engine_builder as eb
-from engine_builder.families.registry import FAMILIES
-from tests.checkpoints.test_single_files import to_single_file, write_sparse
+from engine_builder.models.families.registry import FAMILIES
+from tests.models.test_single_files import to_single_file, write_sparse
 from tests.support.command import run, run_here, run_json
 from tests.support.models import lora_pairs, write_controlnet, write_kohya
 

@@ -11,18 +11,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import engine_builder as eb
-from engine_builder.bench.inspection import copies_for_attention
-from engine_builder.bench.random_models import write_random_model
+from engine_builder.builder import compile as compiling
+from engine_builder.builder.kernels import count_by_kind, read_kernels
+from engine_builder.builder.resolution import resolve
+from engine_builder.builder.steps import GRAPH_FILE, compile_graph
+from engine_builder.cache.jobs import shipped_graph_path
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import no_memo
-from engine_builder.families.registry import FAMILIES
-from engine_builder.model.opener import ModelOpener
-from engine_builder.networks.flat_module import FlatModule
-from engine_builder.resolve.build_steps import GRAPH_FILE, compile_graph
-from engine_builder.resolve.jobs import shipped_graph_path
-from engine_builder.resolve.resolution import resolve
-from engine_builder.stages import compile as compiling
-from engine_builder.stages.kernels import count_by_kind, read_kernels
+from engine_builder.diagnostics.inspection import copies_for_attention
+from engine_builder.diagnostics.random_models import write_random_model
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.networks.flat_module import FlatModule
+from engine_builder.models.opener import ModelOpener
 from tests.support.command import run, run_json
 
 FAMILY = FAMILIES["sd15"]
@@ -66,8 +66,8 @@ def test_counts_and_gains(small, tmp_path, monkeypatch):
     assert swappable["bytes_moved"] < 0.97 * unsplit["bytes_moved"] and unsplit["weight_copies"] == 0
     assert swappable["activation_bytes"] <= unsplit["activation_bytes"]  # only the full-size model peaks in its gates
     # The same graph as it was exported, with the operator.
-    monkeypatch.setattr("engine_builder.stages.tune.project_linearly", lambda graph: None)
-    monkeypatch.setattr("engine_builder.stages.tune.tokens_as_rows", lambda graph, copy_prompt_per_width: None)
+    monkeypatch.setattr("engine_builder.graphs.passes.tune.project_linearly", lambda graph: None)
+    monkeypatch.setattr("engine_builder.graphs.passes.tune.tokens_as_rows", lambda graph, copy_prompt_per_width: None)
     monkeypatch.setattr(compiling, "spell_out_attention", lambda model, math: model)
     dynamic = read_kernels(compiled_here(small, tmp_path, monkeypatch)[0])
     assert len(copies_for_attention(dynamic)) == 4 * 8 and swappable["kernels"] <= len(dynamic) - 4 * 8

@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 import engine_builder as eb
-from engine_builder.bench import selftest
-from engine_builder.bench.random_models import write_random_model
 from engine_builder.core.events import SILENT
-from engine_builder.families.registry import FAMILIES
+from engine_builder.diagnostics import selftest
+from engine_builder.diagnostics.random_models import write_random_model
+from engine_builder.models.families.registry import FAMILIES
 from engine_builder.runtime.feed import WeightFeed
 from tests.support.command import run, run_process
 

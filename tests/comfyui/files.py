@@ -4,12 +4,12 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from engine_builder.families.common.key_names import vae_name
-from engine_builder.families.registry import FAMILIES
-from engine_builder.families.stable_diffusion.key_names import denoiser_name
-from engine_builder.networks.controlnet import ControlNet
-from engine_builder.networks.unet import UNet
-from tests.checkpoints.test_single_files import to_single_file
+from engine_builder.models.families.common.key_names import vae_name
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.families.stable_diffusion.key_names import denoiser_name
+from engine_builder.models.networks.controlnet import ControlNet
+from engine_builder.models.networks.unet import UNet
+from tests.models.test_single_files import to_single_file
 from tests.support.models import CROSS, PLAIN, noise
 from tests.support.transformers import random_like
 

@@ -30,7 +30,7 @@ def cleanup_takes_a_block(patches):
 
 def memory_compiler(patches, denoiser):
     """It expects a block that works in place to go on doing so, and each call to allocate as the last one did."""
-    from engine_builder.blocks import loading, trial
+    from engine_builder.pipelines.blocks import loading, trial
 
     pauses = []
 

@@ -82,11 +82,11 @@ def picture(seed, width, height):
 @functools.cache
 def count_plans():
     """ComfyUI may load this file before the nodes, so this waits for the first run."""
-    from engine_builder.blocks import trial
-    from engine_builder.blocks.schedule import Schedule
     from engine_builder.comfyui.blocks.block import ComfyBlock
     from engine_builder.comfyui.whole.autoencoder import PlanAutoencoder
     from engine_builder.comfyui.whole.unet import UNetRun
+    from engine_builder.pipelines.blocks import trial
+    from engine_builder.pipelines.blocks.schedule import Schedule
     from engine_builder.runtime.onnx_runner import OnnxRunner
 
     @contextlib.contextmanager

@@ -8,7 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from engine_builder.target.machine import detect_gpus
+from engine_builder.plans.target import detect_gpus
 
 SITE = Path(__file__).with_name("site")
 ADA = {"name": "NVIDIA GeForce RTX 4090", "major": 8, "minor": 9, "sms": 128}

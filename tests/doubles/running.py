@@ -19,7 +19,7 @@ import onnx
 import onnxruntime
 import tensorrt_rtx_bindings as real
 
-from engine_builder.networks.shapes import Tensor
+from engine_builder.models.networks.shapes import Tensor
 from engine_builder.runtime.onnx_runner import widen
 from tests.doubles import torch_cuda
 from tests.doubles.bindings import Strict

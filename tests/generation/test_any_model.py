@@ -12,13 +12,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import engine_builder as eb
-from engine_builder.bench.records import read_records
 from engine_builder.core.errors import CancelledError
 from engine_builder.core.events import DISCARD, Reporter
+from engine_builder.diagnostics.records import read_records
 from engine_builder.generation.draw import draw
 from engine_builder.generation.load import load
 from engine_builder.generation.model import Placement
-from engine_builder.options.sizes import Size
+from engine_builder.models.options.sizes import Size
 from engine_builder.runtime.timeline import Timeline
 from tests.support import generating
 from tests.support.command import run

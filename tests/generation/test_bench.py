@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 import engine_builder as eb
-from engine_builder.bench.records import find_regressions, latency_statistics, read_records, write_records
+from engine_builder.diagnostics.records import find_regressions, latency_statistics, read_records, write_records
 from tests.support.command import run, run_json, run_process
 
 QUICK = ("--steps", 2, "--iterations", 3, "--warmup", 1, "--runs", 2)

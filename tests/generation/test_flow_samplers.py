@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine_builder.families.registry import FAMILIES
+from engine_builder.models.families.registry import FAMILIES
 from engine_builder.pipelines.schedulers import make_scheduler
 
 SDE = {"algorithm_type": "sde-dpmsolver++", "prediction_type": "flow_prediction", "use_flow_sigmas": True}

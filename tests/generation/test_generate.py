@@ -6,17 +6,17 @@ import torch
 from PIL import Image
 
 import engine_builder as eb
+from engine_builder.api import EngineCache
 from engine_builder.core.events import DISCARD, Reporter
-from engine_builder.engine_cache import EngineCache
-from engine_builder.families.family import Checkpoint
-from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.context import Context
 from engine_builder.generation.draw import draw
 from engine_builder.generation.family import FamilyModel
 from engine_builder.generation.images import read_image
 from engine_builder.generation.loaded_family import LoadedFamily
 from engine_builder.generation.model import Placement
-from engine_builder.options.sizes import Size
+from engine_builder.models.families.family import Checkpoint
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.options.sizes import Size
 from engine_builder.runtime.timeline import Timeline
 from tests.support.command import run, run_json, run_process
 from tests.support.generating import request

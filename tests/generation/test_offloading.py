@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import engine_builder as eb
-from engine_builder.blocks.hooks import hooks_of
-from engine_builder.blocks.memory import estimate_pipeline_memory
 from engine_builder.core.events import Reporter
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.place import GpuMemory, choose_way, place
-from engine_builder.options.sizes import Size
-from engine_builder.resolve.memory_estimate import estimate_memory
-from engine_builder.resolve.memory_verdict import RESERVED_BYTES
+from engine_builder.models.options.sizes import Size
+from engine_builder.pipelines.blocks.hooks import hooks_of
+from engine_builder.pipelines.blocks.memory import estimate_pipeline_memory
+from engine_builder.runtime.memory_estimate import estimate_memory
+from engine_builder.runtime.memory_verdict import RESERVED_BYTES
 from engine_builder.server.loaded_models import LoadedModels
 from engine_builder.server.recipes import Recipe
 from tests.doubles import torch_cuda

@@ -9,7 +9,7 @@ from engine_builder.core.events import Reporter
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.pasted_settings import apply_pasted_settings
 from engine_builder.generation.tags import resolve_prompt_tags
-from engine_builder.options.sizes import Size
+from engine_builder.models.options.sizes import Size
 from tests.support.generating import opened
 from tests.support.stock import picture
 

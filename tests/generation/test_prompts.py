@@ -11,13 +11,13 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import engine_builder as eb
-from engine_builder.families.prompts import CHUNKED_SYNTAX, PLAIN_SYNTAX, WEIGHTED_SYNTAX
-from engine_builder.families.registry import FAMILIES
 from engine_builder.generation.ignored_options import ignored_option_warnings
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.tags import resolve_prompt_tags, untagged_embedding_warnings
-from engine_builder.networks.shapes import Range
-from engine_builder.options.sizes import Size
+from engine_builder.models.families.prompts import CHUNKED_SYNTAX, PLAIN_SYNTAX, WEIGHTED_SYNTAX
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.networks.shapes import Range
+from engine_builder.models.options.sizes import Size
 from engine_builder.pipelines.schedulers import check_steps, make_scheduler
 from tests.generation.test_generate import as_loaded_model, make
 from tests.support.command import run_here

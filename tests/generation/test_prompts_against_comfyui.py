@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import CLIPTokenizer
 
-from engine_builder.families.common.weighted_tokens import ids_and_weights, prompt_chunks
-from engine_builder.families.prompts import CHUNKED_SYNTAX, PLAIN_SYNTAX, WEIGHTED_SYNTAX
+from engine_builder.models.families.common.weighted_tokens import ids_and_weights, prompt_chunks
+from engine_builder.models.families.prompts import CHUNKED_SYNTAX, PLAIN_SYNTAX, WEIGHTED_SYNTAX
 from tests.support.comfy_prompts import comfy, comfy_encode, comfy_tokenizer
 from tests.support.transformers import folder_of, stock
 from tests.transformers.test_images import engines  # noqa: F401

@@ -4,7 +4,7 @@ import pytest
 
 import engine_builder as eb
 from engine_builder.core.events import SILENT
-from engine_builder.families.registry import FAMILIES
+from engine_builder.models.families.registry import FAMILIES
 from engine_builder.pipelines.tokenizers import load_tokenizers
 
 

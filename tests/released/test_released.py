@@ -9,10 +9,11 @@ import pytest
 from PIL import Image
 
 import engine_builder as eb
+from engine_builder.builder import resolution
+from engine_builder.builder.matrix.combinations import expand_matrix
+from engine_builder.cache import jobs
 from engine_builder.cli.recipe import read_recipe
-from engine_builder.matrix.combinations import expand_matrix
-from engine_builder.resolve import jobs, resolution
-from engine_builder.target.machine import Builder
+from engine_builder.plans.target import Builder
 from tests.doubles.machine import Machine
 from tests.released.archives import BAKED_FP8, ORDER, REQUEST, SPLIT_FP8, SWAPPABLE_INT8, unpack, write_shallow_flux
 from tests.released.interface import interface
@@ -43,7 +44,7 @@ def test_a_format_1_cache_is_whole_and_keeps_its_keys(stored, monkeypatch):
     assert [(entry["model"], entry["pinned"]) for entry in listed] == [("model", True)] * 5
     # Another builder or revision rightly gives other keys. Nothing else may.
     monkeypatch.setattr(
-        "engine_builder.target.machine.installed_builder", lambda backend: Builder(backend, "1.7.1.116", 13)
+        "engine_builder.plans.target.installed_builder", lambda backend: Builder(backend, "1.7.1.116", 13)
     )
     monkeypatch.setattr(jobs, "GRAPH_REVISION", 1)
     monkeypatch.setattr(jobs, "PLAN_REVISION", 1)
@@ -150,7 +151,7 @@ def test_recipes_keep_their_meaning():
 
 def test_released_plans_serve_wherever_nothing_is_built_and_a_build_says_why_it_replaces_them(stored, monkeypatch):
     monkeypatch.setattr(
-        "engine_builder.target.machine.installed_builder", lambda backend: Builder(backend, "1.7.1.116", 13)
+        "engine_builder.plans.target.installed_builder", lambda backend: Builder(backend, "1.7.1.116", 13)
     )
     spec = eb.Spec(stored / "bundle", parts="text_encoder", min_size=64, max_size=128, gpu="sm89")
     cache = stored / "cache"

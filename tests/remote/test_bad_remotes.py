@@ -12,8 +12,8 @@ import msgspec
 import pytest
 
 import engine_builder as eb
+from engine_builder.cache.remote.signing import Signer
 from engine_builder.cache.store import Blob, Store, digest_of
-from engine_builder.remote.signing import Signer
 from tests.support.command import files_under, run
 from tests.support.entries import flip
 from tests.support.hub import serving

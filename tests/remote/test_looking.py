@@ -9,9 +9,9 @@ import threading
 import pytest
 
 import engine_builder as eb
-from engine_builder.remote import gc
-from engine_builder.remote.bucket import Bucket
-from engine_builder.remote.notices import posted_notice
+from engine_builder.cache.remote import gc
+from engine_builder.cache.remote.bucket import Bucket
+from engine_builder.cache.remote.notices import posted_notice
 from tests.support.command import run_here
 from tests.support.soundness import assert_whole
 

@@ -7,8 +7,8 @@ from http.server import SimpleHTTPRequestHandler
 import pytest
 
 import engine_builder as eb
+from engine_builder.cache.remote.bucket import Bucket
 from engine_builder.cache.store import Store
-from engine_builder.remote.bucket import Bucket
 from tests.support.command import files_under, run, run_json, statuses
 from tests.support.hub import serving
 from tests.support.soundness import assert_whole

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import engine_builder as eb
-from engine_builder.target.machine import BACKEND_MODULES, detect_gpus, installed_builder
+from engine_builder.plans.target import BACKEND_MODULES, detect_gpus, installed_builder
 
 GPUS = [
     "double-rtx",

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine_builder.networks.shapes import shape_at
+from engine_builder.models.networks.shapes import shape_at
 from tests.doubles import torch_cuda
 from tests.runtime.test_tensorrt import inputs
 

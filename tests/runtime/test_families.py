@@ -6,7 +6,7 @@ from diffusers import ControlNetModel, EulerAncestralDiscreteScheduler
 from PIL import Image
 
 import engine_builder as eb
-from engine_builder.bench.numerics import compare_with_torch
+from engine_builder.diagnostics.numerics import compare_with_torch
 from tests.generation.test_generate import make
 from tests.runtime.test_tensorrt import inputs
 from tests.support.command import run_json

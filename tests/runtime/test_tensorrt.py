@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import engine_builder as eb
-from engine_builder.bench.numerics import compare_with_torch
+from engine_builder.diagnostics.numerics import compare_with_torch
 from engine_builder.runtime.reference import example_inputs
 from engine_builder.runtime.tensorrt_runner import MAX_BOUND_SHAPES
 from tests.doubles import torch_cuda

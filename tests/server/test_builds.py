@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import engine_builder as eb
-from engine_builder.model.opener import ModelOpener
-from engine_builder.resolve.resolution import resolve
+from engine_builder.builder.resolution import resolve
+from engine_builder.models.opener import ModelOpener
 from tests.support.command import all_gone, run, run_json, statuses
 from tests.support.graphs import unpack_graphs
 from tests.support.soundness import assert_recovers

@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import engine_builder as eb
+from engine_builder.models.spec import PATH_FIELDS
 from engine_builder.server.bodies import SpecBody
 from engine_builder.server.policy import admit
-from engine_builder.spec import PATH_FIELDS
 from tests.support.command import run, run_json, statuses
 from tests.support.service import Service, configuration
 

@@ -12,16 +12,16 @@ import torch
 from PIL import Image
 
 import engine_builder as eb
+from engine_builder.api import EngineCache
 from engine_builder.cache.store import Store
 from engine_builder.core.events import DISCARD
-from engine_builder.engine_cache import EngineCache
 from engine_builder.generation import draw
 from engine_builder.generation.context import Context
 from engine_builder.generation.images import read_image
 from engine_builder.generation.open import open_model
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.place import place
-from engine_builder.options.sizes import Size
+from engine_builder.models.options.sizes import Size
 from engine_builder.server.bodies import GenerateBody
 from engine_builder.server.build_queue import BuildQueue
 from engine_builder.server.catalogue import Catalogue

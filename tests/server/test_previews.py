@@ -8,7 +8,7 @@ import torch
 
 from engine_builder.generation.draw import watching_steps
 from engine_builder.generation.previews import Previews, show_previews
-from engine_builder.options.sizes import Size
+from engine_builder.models.options.sizes import Size
 from tests.support import transformers
 from tests.support.generating import stock
 from tests.support.other_pipelines import other_folder

@@ -11,7 +11,7 @@ from engine_builder.server.catalogue import Catalogue
 from engine_builder.server.folders import unserved_folder_warnings
 from engine_builder.server.policy import admit_request
 from engine_builder.server.recipes import Recipe
-from tests.model.test_ui_folder import comfy, installed, put  # noqa: F401
+from tests.models.test_ui_folder import comfy, installed, put  # noqa: F401
 from tests.server.test_operating import image_of
 from tests.support.service import configuration, generation_queue
 from tests.support.stock import LEAST_PSNR, psnr

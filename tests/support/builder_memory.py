@@ -3,11 +3,11 @@
 import tempfile
 from pathlib import Path
 
-from engine_builder.bench.inspection import _stand_in_weights
+from engine_builder.builder.build import stage_graph
+from engine_builder.builder.steps import GRAPH_FILE, PLAN_FILE, prepare_graph
 from engine_builder.core.child import run_child
 from engine_builder.core.events import DISCARD
-from engine_builder.resolve.build import stage_graph
-from engine_builder.resolve.build_steps import GRAPH_FILE, PLAN_FILE, prepare_graph
+from engine_builder.diagnostics.inspection import _stand_in_weights
 
 
 def reported_activation_bytes(store, job):
@@ -19,7 +19,7 @@ def reported_activation_bytes(store, job):
 
 
 def _compile(report, job, scratch):
-    from engine_builder.stages.compile import Compilation, compile_plan
+    from engine_builder.builder.compile import Compilation, compile_plan
 
     plan = prepare_graph(job, scratch, {})
     weights = {} if job.swappable else _stand_in_weights(job)

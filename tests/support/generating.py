@@ -7,8 +7,8 @@ import diffusers
 import torch
 from PIL import Image
 
+from engine_builder.api import EngineCache
 from engine_builder.core.events import DISCARD
-from engine_builder.engine_cache import EngineCache
 from engine_builder.generation.context import Context
 from engine_builder.generation.open import open_model, with_defaults
 from engine_builder.generation.parameters import Parameters

@@ -1,6 +1,6 @@
 """The exported graphs of the tests' small architectures, stored as a cache that holds nothing else.
 
-An export takes ten seconds or more, so tests start from these. ``tests/stages/test_exports.py`` checks that each one
+An export takes ten seconds or more, so tests start from these. ``tests/graphs/test_exports.py`` checks that each one
 is what an export gives. A graph that is not here is exported as usual. To store the graphs that a run has used:
 
     pytest -n 2 --slow --basetemp RUN
@@ -15,9 +15,9 @@ from pathlib import Path
 
 import msgspec
 
+from engine_builder.cache.jobs import graph_key, shipped_graph_path
 from engine_builder.cache.store import Store
-from engine_builder.families.registry import AnyNetwork
-from engine_builder.resolve.jobs import graph_key, shipped_graph_path
+from engine_builder.models.families.registry import AnyNetwork
 
 ARCHIVE = Path(__file__).with_name("graphs.tar.xz")
 

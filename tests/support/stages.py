@@ -8,13 +8,14 @@ import threading
 from unittest import mock
 
 import engine_builder as eb
+from engine_builder.builder import build
+from engine_builder.builder import steps as build_steps
+from engine_builder.builder.resolution import resolve
+from engine_builder.builder.trial import try_plan
 from engine_builder.cache.store import Store
 from engine_builder.core.child import run_child
 from engine_builder.core.events import SILENT
-from engine_builder.model.opener import ModelOpener
-from engine_builder.resolve import build, build_steps
-from engine_builder.resolve.resolution import resolve
-from engine_builder.resolve.trial import try_plan
+from engine_builder.models.opener import ModelOpener
 
 _ONE_AT_A_TIME = threading.Lock()
 

@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from engine_builder.checkpoints.folder import read_architecture
-from engine_builder.families.common.key_names import vae_name
+from engine_builder.models.checkpoints.folder import read_architecture
+from engine_builder.models.families.common.key_names import vae_name
 from tests.support.models import noise, write_tokenizer
 
 CLIP = {"vocab_size": 514, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 3}

@@ -7,9 +7,9 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper
 
-from engine_builder.bench.overflow import run_in_fp32
+from engine_builder.diagnostics.overflow import run_in_fp32
+from engine_builder.graphs.passes.attention import attention_math, spell_out_attention
 from engine_builder.runtime.onnx_runner import session_options, widen
-from engine_builder.stages.attention import attention_math, spell_out_attention
 
 NARROW_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 SUMMED_AT_ONCE = 16

@@ -8,9 +8,9 @@ from diffusers.loaders import single_file_utils as converters
 from safetensors.torch import save_file
 
 import engine_builder as eb
-from engine_builder.families.registry import FAMILIES
-from engine_builder.model.open import open_checkpoint
-from engine_builder.target.machine import choose_target
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.open import open_checkpoint
+from engine_builder.plans.target import choose_target
 from engine_builder.weights.arrays import WeightReader
 from tests.support.command import run_here
 from tests.support.models import noise
@@ -149,7 +149,7 @@ def test_a_hub_model_comes_in_shards_and_a_gated_one_says_how_to_get_access(hub,
 
 
 def test_a_baked_build_that_cannot_fit_is_refused_before_any_download(hub, monkeypatch):
-    monkeypatch.setattr("engine_builder.resolve.build_memory.total_memory", lambda: 32e9)
+    monkeypatch.setattr("engine_builder.builder.memory.total_memory", lambda: 32e9)
     with pytest.raises(eb.Error, match=r"transformer .* 47.6 GB of RAM.* --swappable"):
         eb.ensure(eb.Spec("flux-dev", gpu="sm89"))
     assert hub.requests == 0

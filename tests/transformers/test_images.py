@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import engine_builder as eb
-from engine_builder.options.sizes import Size
+from engine_builder.models.options.sizes import Size
 from tests.generation.test_generate import make
 from tests.support.command import run_here
 from tests.support.service import Service

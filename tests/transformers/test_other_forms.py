@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import engine_builder as eb
-from engine_builder.checkpoints.folder import read_architecture
+from engine_builder.builder.matrix.scan import is_collection, scan
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import no_memo
-from engine_builder.families.registry import FAMILIES
-from engine_builder.matrix.scan import is_collection, scan
-from engine_builder.model.open import open_checkpoint
+from engine_builder.models.checkpoints.folder import read_architecture
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.open import open_checkpoint
 from engine_builder.pipelines.stock import check_task
 from engine_builder.pipelines.tokenizers import tokenizer_folders
 from engine_builder.weights.arrays import WeightReader
-from tests.checkpoints.test_single_files import write_sparse
+from tests.models.test_single_files import write_sparse
 from tests.support.models import edit_json, noise, write_json
 from tests.support.transformers import VAE, folder_of, ui_files
 from tests.transformers.test_files import same

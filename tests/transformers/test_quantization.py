@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import save_file
 
 import engine_builder as eb
-from engine_builder.bench.numerics import compare_with_torch
-from engine_builder.networks.layer_format import LayerFormat
+from engine_builder.diagnostics.numerics import compare_with_torch
 from engine_builder.runtime.reference import example_inputs
+from engine_builder.weights.layer_format import LayerFormat
 from engine_builder.weights.quantize import quantize_rows
 from tests.support.command import run_here
 from tests.support.transformers import folder_of, lora_of, ui_files, write_peft

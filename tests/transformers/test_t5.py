@@ -5,13 +5,13 @@ import pytest
 import torch
 import transformers
 
-from engine_builder.blocks.comparison import PART_TOLERANCES
-from engine_builder.networks.language import T5
-from engine_builder.networks.layer_format import own_format
+from engine_builder.graphs.export_sketch import draw
+from engine_builder.graphs.passes.tune import tune
+from engine_builder.models.networks.language import T5
+from engine_builder.runtime.comparison import PART_TOLERANCES
 from engine_builder.runtime.onnx_runner import as_onnx_input, make_onnx_session
-from engine_builder.stages.export_sketch import draw
-from engine_builder.stages.tune import tune
 from engine_builder.weights.files import read_index
+from engine_builder.weights.layer_format import own_format
 from engine_builder.weights.quantize import quantize_rows
 from tests.support.downloads import trained_model
 from tests.transformers.test_quantization import error

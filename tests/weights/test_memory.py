@@ -7,10 +7,10 @@ from safetensors.torch import load_file
 
 import engine_builder as eb
 from engine_builder.core.files import no_memo
-from engine_builder.families.registry import FAMILIES
-from engine_builder.model.open import open_checkpoint
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.open import open_checkpoint
 from engine_builder.runtime.reference import example_inputs
-from tests.checkpoints.test_single_files import to_single_file
+from tests.models.test_single_files import to_single_file
 from tests.support.models import CONFIGS, controlnet_config, lora_pairs, module_for, weights_path, write_kohya
 from tests.support.stock import LEAST_PSNR, agreement, stock_pipeline
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import engine_builder as eb
+from engine_builder.builder.resolution import weights_digest
 from engine_builder.cache.store import Store
 from engine_builder.core.files import no_memo
-from engine_builder.resolve.resolution import weights_digest
 from engine_builder.weights.arrays import WeightReader
 from engine_builder.weights.files import read_index
 from tests.support.models import noise
@@ -101,7 +101,7 @@ def test_the_old_format_has_the_usual_digest_and_is_remembered_without_torch(tmp
     code = """
 import pathlib, sys
 from engine_builder.cache.store import Store
-from engine_builder.resolve.resolution import weights_digest
+from engine_builder.builder.resolution import weights_digest
 from engine_builder.weights.files import read_index
 memo = Store("cache").memo
 weights = read_index(pathlib.Path("old.pt"), memo).weights

@@ -5,8 +5,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from engine_builder.builder.resolution import weights_digest
 from engine_builder.core.files import no_memo
-from engine_builder.resolve.resolution import weights_digest
 from engine_builder.weights.arrays import WeightReader
 from engine_builder.weights.files import read_index
 from engine_builder.weights.weight import TensorLayout, Weight

@@ -6,7 +6,8 @@ from typing import Any
 import comfy.ops
 from comfy.ldm.modules import attention as comfy_attention
 
-from engine_builder.capture.attention import (
+from engine_builder.core.errors import CaptureError
+from engine_builder.graphs.capture.attention import (
     Arguments,
     AttentionFunction,
     function_name,
@@ -14,8 +15,7 @@ from engine_builder.capture.attention import (
     sdpa_in,
     usual_attention,
 )
-from engine_builder.capture.tracing import Lent
-from engine_builder.core.errors import CaptureError
+from engine_builder.graphs.capture.tracing import Lent
 
 OVERRIDE = "optimized_attention_override"
 """Any node may put a function under this key of ``transformer_options``, to be called in place of ComfyUI's own."""

@@ -7,13 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from comfy.quant_ops import QuantizedTensor
 
-from engine_builder.blocks.hooks import weight_hooks_of
-from engine_builder.blocks.host_block import HostBlock, WeightAccess, leaf_form
-from engine_builder.capture.arguments import Flattened
-from engine_builder.capture.attention import function_name
-from engine_builder.capture.capture import BlockCall, Capture
-from engine_builder.capture.module_state import ModuleState, Slot, weight_name
-from engine_builder.capture.tracing import PLAIN_TENSORS, TensorForm, Tracing
 from engine_builder.comfyui.blocks.attention import ARGUMENT, OVERRIDE, attention_functions
 from engine_builder.comfyui.blocks.formats import dense_type, is_loaded_dynamically, stored_format
 from engine_builder.comfyui.blocks.kitchen import EagerKitchen
@@ -25,6 +18,13 @@ from engine_builder.comfyui.blocks.weights import (
     is_cast_by_comfyui,
 )
 from engine_builder.core.errors import CaptureError
+from engine_builder.graphs.capture.arguments import Flattened
+from engine_builder.graphs.capture.attention import function_name
+from engine_builder.graphs.capture.capture import BlockCall, Capture
+from engine_builder.graphs.capture.module_state import ModuleState, Slot, weight_name
+from engine_builder.graphs.capture.tracing import PLAIN_TENSORS, TensorForm, Tracing
+from engine_builder.pipelines.blocks.hooks import weight_hooks_of
+from engine_builder.pipelines.blocks.host_block import HostBlock, WeightAccess, leaf_form
 
 _TRACING = Tracing(attention_functions, EagerKitchen, (("comfy.ops", "run_every_op"),))
 """That function only looks for a cancel."""

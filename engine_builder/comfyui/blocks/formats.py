@@ -10,8 +10,8 @@ from comfy.quant_ops import QuantizedTensor
 
 from engine_builder.comfyui.internals import multiplies_in_full_precision
 from engine_builder.core.errors import CaptureError
-from engine_builder.networks.layer_format import KERNEL_ALIGNMENT, NVFP4_TILE, OWN_TYPE, LayerFormat
-from engine_builder.target.machine import WITH_NVFP4, WITHOUT_FP8, Target
+from engine_builder.plans.target import WITH_NVFP4, WITHOUT_FP8, Target
+from engine_builder.weights.layer_format import KERNEL_ALIGNMENT, NVFP4_TILE, OWN_TYPE, LayerFormat
 
 _QUANTIZATIONS = {"float8_e4m3fn": "fp8", "int8_tensorwise": "int8", "nvfp4": "nvfp4"}
 """The formats of ComfyUI's files that bind as they are."""

@@ -6,11 +6,11 @@ of them. Tracing shows which: reading an entry that has been left out starts the
 
 from typing import Any, ClassVar
 
-from engine_builder.capture.attention import HostValue, Intercepted, function_name
-from engine_builder.capture.tracing import Lent
 from engine_builder.comfyui.blocks.attention import ARGUMENT, attention_argument
 from engine_builder.comfyui.settings import KEY
 from engine_builder.core.errors import CaptureError
+from engine_builder.graphs.capture.attention import HostValue, Intercepted, function_name
+from engine_builder.graphs.capture.tracing import Lent
 
 _PATCHES = "patches"
 OPTIONS = "transformer_options"

@@ -11,15 +11,7 @@ from typing import Any
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from engine_builder.blocks.captures import Captures
-from engine_builder.blocks.finding import find_blocks
-from engine_builder.blocks.hooks import install_innermost, uninstall
-from engine_builder.blocks.kinds import Kind, Outcome
-from engine_builder.blocks.layer import Decision, Layer
-from engine_builder.blocks.plans import Choice, Plans
 from engine_builder.cache.store import Store
-from engine_builder.capture.arguments import Flattened
-from engine_builder.capture.attention import function_name
 from engine_builder.comfyui.blocks.block import ComfyBlock, Hardware
 from engine_builder.comfyui.blocks.formats import usable_quantizations
 from engine_builder.comfyui.blocks.options import OptionFilter, OptionWasLeftOut
@@ -29,7 +21,15 @@ from engine_builder.comfyui.progress import BuildProgress
 from engine_builder.comfyui.settings import CannotRunError, NodeSettings, runtime_for
 from engine_builder.comfyui.status import describe_remedy
 from engine_builder.core.events import DISCARD, Reporter
-from engine_builder.spec import Spec
+from engine_builder.graphs.capture.arguments import Flattened
+from engine_builder.graphs.capture.attention import function_name
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.blocks.captures import Captures
+from engine_builder.pipelines.blocks.finding import find_blocks
+from engine_builder.pipelines.blocks.hooks import install_innermost, uninstall
+from engine_builder.pipelines.blocks.kinds import Kind, Outcome
+from engine_builder.pipelines.blocks.layer import Decision, Layer
+from engine_builder.pipelines.blocks.plans import Choice, Plans
 
 _CAPTURE_LOCK = threading.RLock()
 

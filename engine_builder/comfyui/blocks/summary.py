@@ -4,8 +4,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable
 
-from engine_builder.blocks.kinds import Kind, Outcome
 from engine_builder.comfyui.status import describe_gain, describe_remedy, runtime_name
+from engine_builder.pipelines.blocks.kinds import Kind, Outcome
 
 
 def summarize(kinds: Iterable[Kind], runtime: str, has_ended: bool) -> list[tuple[str, int]]:

@@ -15,14 +15,14 @@ from comfy import model_management, model_prefetch
 from comfy.cli_args import args as comfy_args
 from comfy.quant_ops import QuantizedTensor
 
-from engine_builder.blocks.host_block import Run
-from engine_builder.capture.module_state import Slot
-from engine_builder.capture.tracing import TensorForm
 from engine_builder.comfyui.blocks.formats import is_loaded_dynamically, is_patched_at_each_call, loaded_type
 from engine_builder.comfyui.blocks.prefetch import drop_prefetched
 from engine_builder.comfyui.internals import stored_values
 from engine_builder.core.errors import CaptureError
-from engine_builder.networks.layer_format import LayerFormat
+from engine_builder.graphs.capture.module_state import Slot
+from engine_builder.graphs.capture.tracing import TensorForm
+from engine_builder.pipelines.blocks.host_block import Run
+from engine_builder.weights.layer_format import LayerFormat
 
 
 class Need(NamedTuple):

@@ -13,7 +13,7 @@ from engine_builder.comfyui.settings import KEY, OBSTACLES, CannotRunError, Node
 from engine_builder.comfyui.whole import obstacles
 from engine_builder.comfyui.whole.part_runner import PartRunner
 from engine_builder.comfyui.whole.patched import Snapshot
-from engine_builder.families.registry import FAMILIES
+from engine_builder.models.families.registry import FAMILIES
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _WRAPPED_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")

@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from engine_builder.blocks.comparison import PART_TOLERANCES, compare
-from engine_builder.blocks.verdicts import Times, Verdict, VerdictFile, best_time
 from engine_builder.cache.store import Store
 from engine_builder.comfyui.settings import CannotRunError, TorchIsFasterError
 from engine_builder.core.errors import is_out_of_memory
+from engine_builder.pipelines.blocks.verdicts import Times, Verdict, VerdictFile, best_time
+from engine_builder.plans.fit import gpu_to_run_on
 from engine_builder.plans.plan import Engine
-from engine_builder.target.fit import gpu_to_run_on
+from engine_builder.runtime.comparison import PART_TOLERANCES, compare
 
 _TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _passed: dict[tuple[str, torch.device], Times | None] = {}

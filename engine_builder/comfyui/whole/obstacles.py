@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from comfy.patcher_extension import CallbacksMP
 
-from engine_builder.capture.attention import function_name
 from engine_builder.comfyui.settings import KEY, CannotRunError
+from engine_builder.graphs.capture.attention import function_name
 
 _MAX_NAMED_OBSTACLES = 6
 _REPLACEABLE_METHODS = {"forward", "_forward", "_conv_forward", "encode", "decode"}

@@ -8,6 +8,7 @@ from typing import Any
 from comfy import model_management
 
 from engine_builder.api import ensure, find
+from engine_builder.builder.resolution import profiles_for
 from engine_builder.comfyui.progress import BuildProgress
 from engine_builder.comfyui.settings import BUILD_WIDER_PLAN, CannotRunError, NodeSettings, StoppedError, runtime_for
 from engine_builder.comfyui.status import describe_error, describe_gain, log, runtime_name
@@ -17,19 +18,18 @@ from engine_builder.comfyui.whole.resident import SIDES, resident_for, unload_ot
 from engine_builder.core.errors import BuildError, NumericsError
 from engine_builder.core.events import DISCARD, Event
 from engine_builder.core.files import no_memo
-from engine_builder.engines import Engines
-from engine_builder.families.family import Checkpoint
-from engine_builder.model.open import open_checkpoint
-from engine_builder.networks.shapes import BATCH
-from engine_builder.networks.working_memory import PlanKind, activation_bytes
-from engine_builder.options.precision import split_precision
-from engine_builder.options.sizes import MAX_SIDE
+from engine_builder.graphs.passes.attention import expects_fused_attention
+from engine_builder.models.families.family import Checkpoint
+from engine_builder.models.networks.shapes import BATCH
+from engine_builder.models.networks.working_memory import PlanKind, activation_bytes
+from engine_builder.models.open import open_checkpoint
+from engine_builder.models.options.precision import split_precision
+from engine_builder.models.options.sizes import MAX_SIDE
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.engines import Engines
 from engine_builder.plans.plan import estimate_call_bytes
-from engine_builder.resolve.resolution import profiles_for
 from engine_builder.runtime.part import Part
 from engine_builder.runtime.runner import torch_type
-from engine_builder.spec import Spec
-from engine_builder.stages.attention import expects_fused_attention
 from engine_builder.weights.in_memory import InMemory
 
 _MAX_SIZE_STEP = 512

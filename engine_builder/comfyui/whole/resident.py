@@ -15,8 +15,8 @@ from comfy.patcher_extension import CallbacksMP
 from engine_builder.comfyui.settings import KEY
 from engine_builder.comfyui.whole.patched import Snapshot
 from engine_builder.comfyui.whole.room import Room
-from engine_builder.engines import Engines
-from engine_builder.networks.network import Network
+from engine_builder.models.networks.network import Network
+from engine_builder.pipelines.engines import Engines
 from engine_builder.pipelines.loaded import Loaded
 from engine_builder.plans.plan import Engine
 

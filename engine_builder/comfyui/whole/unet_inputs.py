@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from engine_builder.core.errors import InputError
-from engine_builder.networks.network import Network
-from engine_builder.networks.unet import UNet
+from engine_builder.models.networks.network import Network
+from engine_builder.models.networks.unet import UNet
 
 ARGUMENT_NAMES = ("x", "timesteps", "context", "y", "control", "transformer_options")
 """The positional arguments of ``UNetModel._forward``."""

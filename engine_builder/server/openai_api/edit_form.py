@@ -11,11 +11,11 @@ from starlette.datastructures import FormData, UploadFile
 
 from engine_builder.core.errors import InputError
 from engine_builder.generation.parameters import DRAWING_OPTIONS
+from engine_builder.models.spec import OPTIONS
 from engine_builder.server.bodies import MAX_JSON_VALUES
 from engine_builder.server.errors import FieldError
 from engine_builder.server.guard import MAX_BODY_BYTES_WITH_IMAGES, is_form
 from engine_builder.server.openai_api.bodies import EditImageRequest
-from engine_builder.spec import OPTIONS
 
 _MAX_FILES = 32
 _IMAGE_FIELDS = ("image", "mask", "ip_image", "control_images")

@@ -1,0 +1,1 @@
+"""Turn a spec into jobs, and pull or build the plans that the cache lacks."""

@@ -1,0 +1,336 @@
+"""Trace one call of a block, with symbols for its lengths and with its weights as inputs.
+
+Only shapes and types are traced, always as if on the CPU. The graph is thus the same with or without weights or a GPU.
+"""
+
+import contextlib
+import functools
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from engine_builder.core.errors import CaptureError
+from engine_builder.graphs.capture.arguments import Flattened, Structure, entries_of, unflatten
+from engine_builder.graphs.capture.attention import AttentionFunction, HostValue, intercepting, usual_attention
+from engine_builder.graphs.capture.module_state import ModuleState
+from engine_builder.graphs.capture.observer import Observer
+from engine_builder.graphs.capture.reading import Reading, Reads
+from engine_builder.graphs.capture.recorder import Recorder
+from engine_builder.graphs.capture.stand_in import StandIn
+from engine_builder.graphs.capture.steps import Submodule
+
+_ATTENTION = "trt_build::attention"
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class TensorForm(NamedTuple):
+    """The type and shape of a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+LeafForm = TensorForm | int
+
+
+class Tracing(NamedTuple):
+    """What a host has to say about the way in which its blocks are traced."""
+
+    attention: Callable[[], list[AttentionFunction]] = usual_attention
+    """This finds the functions at whose calls a block is cut."""
+    mode: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """This makes the context that a block's code is traced in. A host may replace its own operators there."""
+    unwatched_functions: tuple[tuple[str, str], ...] = ()
+    """The module and name of each of the host's functions that has no bearing on a result."""
+
+
+class Lent:
+    """A traced argument that stands for one of the host's values, which attention is given in its place."""
+
+    @property
+    def source(self) -> HostValue:
+        raise NotImplementedError
+
+
+class Cut(NamedTuple):
+    """A call of attention that a trace has met."""
+
+    function: AttentionFunction
+    structure: Structure
+    kinds: list[Any]
+    """For each leaf of its arguments: ``torch.Tensor``, ``torch.SymInt``, or else what stands for that leaf."""
+
+    def leaves(self, tensors: Iterator[Any], lengths: Iterator[Any]) -> list[Any]:
+        sources = {torch.Tensor: tensors, torch.SymInt: lengths}
+        return [next(sources[kind]) if kind in sources else kind for kind in self.kinds]
+
+
+@dataclass
+class Effects:
+    """What a block gives back to its caller, in terms of the tensors that its graph returns."""
+
+    structure: Structure = ()
+    """The structure of a pair: the block's result, and a list of the values in ``stores``."""
+    sources: list[int] = field(default_factory=list)
+    """For each leaf of that structure, its index among the call's leaves followed by the graph's outputs."""
+    stores: list[tuple[int, Any]] = field(default_factory=list)
+    """Each entry that the block sets in an argument, as an index into ``Flattened.objects`` and a key."""
+    overwritten: list[tuple[int, int]] = field(default_factory=list)
+    """Each tensor that the block changes in place, as its leaf's index and a source."""
+    output_types: list[torch.dtype] = field(default_factory=list)
+    """The type of each of the graph's outputs, before a complex one is viewed as real."""
+    axis_orders: dict[int, list[int]] = field(default_factory=dict)
+    """The order in memory of the axes of each output that torch does not give the usual one."""
+
+
+class Trace(NamedTuple):
+    """A traced call."""
+
+    graph: Graph
+    inputs: list[Node]
+    """The leaves, the weights that are not None, the LoRAs' strengths, and the tensors in ``held``."""
+    results: list[Node]
+    literals: dict[Node, torch.Tensor]
+    held: list[int]
+    """The place in ``reading.tensors`` of each tensor that the block has found by itself."""
+    effects: Effects
+    reading: Reading
+    called_paths: list[str]
+    cuts: list[Cut]
+
+
+@functools.cache
+def _attention_operator() -> Any:
+    """Return the operator that takes the place of attention in a trace. It is never run."""
+    schema = "(Tensor[] tensors, SymInt[] lengths, SymInt[] shape, int position) -> Tensor"
+    torch.library.define(_ATTENTION, schema)
+    torch.library.register_fake(_ATTENTION, lambda tensors, lengths, shape, position: tensors[0].new_empty(shape))
+    return torch.ops.trt_build.attention.default
+
+
+def is_attention_call(node: torch.fx.Node) -> bool:
+    return node.target is _attention_operator()
+
+
+def _tie_lengths(query: torch.Tensor, key: torch.Tensor, *others: torch.Tensor) -> None:
+    """Tell the tracer which lengths attention needs to be equal: the batches, and the keys of its values and masks."""
+    pairs = [(query.shape[0], key.shape[0])]
+    for tensor in others:
+        pairs += (
+            zip(key.shape, tensor.shape, strict=False) if tensor is others[0] else [(key.shape[0], tensor.shape[0])]
+        )
+        pairs += [(length, tensor.shape[-1]) for length in key.shape[1:-1]]
+    for pair in pairs:
+        if all(isinstance(length, torch.SymInt) for length in pair) and pair[0].node.hint == pair[1].node.hint:  # type: ignore[attr-defined]
+            torch._check(pair[0] == pair[1])
+
+
+def _cut_at_attention(
+    stand_in: StandIn, cuts: list[Cut], function: AttentionFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Note a call of attention, and give the trace a tensor in place of its result."""
+
+    def kind_of(leaf: Any) -> Any:
+        if isinstance(leaf, torch.nn.Module):
+            if (path := stand_in.paths.get(id(leaf))) is None:
+                raise CaptureError(f"it gives its attention a {type(leaf).__name__} that is not one of its layers")
+            return Submodule(path)
+        return leaf.source if isinstance(leaf, Lent) else torch.Tensor if isinstance(leaf, torch.Tensor) else type(leaf)
+
+    try:
+        call = Flattened((args, kwargs), False, lambda value: isinstance(value, torch.SymInt | torch.nn.Module | Lent))
+    except CaptureError as error:
+        raise CaptureError(f"it gives its attention {error}") from None
+    cuts.append(Cut(function, call.structure, list(map(kind_of, call.leaves))))
+    tensors = [leaf for leaf in call.leaves if isinstance(leaf, torch.Tensor)]
+    lengths = [leaf for leaf in call.leaves if isinstance(leaf, torch.SymInt)]
+    _tie_lengths(*tensors)
+    return _attention_operator()(tensors, lengths, list(function.result_shape(*args, **kwargs)), len(cuts) - 1)
+
+
+def _leaf_value(form: LeafForm, tensor: torch.Tensor, symbolic_integers: bool) -> Any:
+    """Return what the block is given for a leaf."""
+    if isinstance(form, int):
+        return tensor.shape[0] if symbolic_integers else form
+    return torch.view_as_complex(tensor) if form.dtype.is_complex else tensor
+
+
+def _contents(value: Any) -> dict[Any, Any]:
+    if isinstance(value, torch.Tensor):
+        return vars(value) | {}
+    return dict(enumerate(value)) if isinstance(value, list) else dict(entries_of(value))
+
+
+def _stores(objects: list[Any], before: list[dict[Any, Any]]) -> dict[tuple[int, Any], Any]:
+    """Return the entries that a block has set in its arguments."""
+    stores: dict[tuple[int, Any], Any] = {}
+    for index, (value, earlier) in enumerate(zip(objects, before, strict=True)):
+        now = _contents(value)
+        changed = [key for key in now if key not in earlier or earlier[key] is not now[key]]
+        if isinstance(value, torch.Tensor):
+            if changed := [key for key in changed if not key.startswith("_")]:
+                raise CaptureError(f"it sets the attribute {changed[0]} of a tensor that it is given")
+        elif earlier.keys() - now.keys() or (changed and isinstance(value, list)):
+            raise CaptureError("it changes a list that it is given, or removes an entry from an argument")
+        elif changed and isinstance(value, Lent):
+            raise CaptureError(f"it changes the entry {changed[0]} of its options")
+        stores |= {(index, key): now[key] for key in changed}
+    return stores
+
+
+def _hint(length: Any) -> int:
+    """Return a length as it was in the traced call, without fixing it."""
+    return int(length.node.hint if isinstance(length, torch.SymInt) else length)
+
+
+def _effects_of(
+    recorder: Recorder, leaves: list[Any], returned: Flattened, stores: list[tuple[int, Any]]
+) -> tuple[Effects, list[Node]]:
+    """Return what a call has done, and the nodes of the tensors that its graph must return."""
+    effects = Effects(returned.structure, stores=stores)
+    results: list[Node] = []
+
+    def add_result(tensor: torch.Tensor) -> int:
+        results.append(recorder.node_of(torch.view_as_real(tensor) if tensor.is_complex() else tensor))
+        effects.output_types.append(tensor.dtype)
+        long_axes = [
+            axis for axis, length in enumerate(tensor.shape) if _hint(length) > 1 and _hint(tensor.stride(axis))
+        ]
+        order = sorted(range(tensor.ndim), key=lambda axis: -_hint(tensor.stride(axis)))
+        if [axis for axis in order if axis in long_axes] != long_axes:
+            effects.axis_orders[len(results) - 1] = order
+        return len(leaves) + len(results) - 1
+
+    sources = {id(leaf): index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+    changed = [index for index in sources.values() if recorder.was_written(leaves[index])]
+    effects.overwritten = [(index, add_result(leaves[index])) for index in changed]
+    for tensor in returned.leaves:
+        if id(tensor) not in sources:
+            if recorder.is_view_of_an_input(tensor):
+                raise CaptureError("it returns a view of a tensor that is not its own, and a plan would return a copy")
+            sources[id(tensor)] = add_result(tensor)
+    for first, second in itertools.permutations(returned.leaves, 2):
+        memory = recorder.memory_of(first)
+        if (
+            first is not second
+            and memory is recorder.memory_of(second)
+            and _hint(first.numel()) == _hint(memory.numel())
+        ):
+            raise CaptureError("it returns two views of one tensor, and a plan would return two copies")
+    effects.sources = [sources[id(tensor)] for tensor in returned.leaves]
+    if not results:
+        raise CaptureError("it computes nothing")
+    return effects, results
+
+
+def _add_inputs(
+    recorder: Recorder, state: ModuleState, weights: Sequence[TensorForm | None], leaves: Sequence[LeafForm]
+) -> list[torch.Tensor]:
+    """An integer becomes the length of an input that holds nothing else."""
+    inputs = []
+    for form, axes in zip(leaves, _symbolic_axes(state, leaves), strict=True):
+        dtype, shape = TensorForm(torch.int32, (form,)) if isinstance(form, int) else form
+        inputs.append(recorder.add_input(dtype.to_real(), (*shape, 2) if dtype.is_complex else shape, axes))
+    inputs += [recorder.add_input(*form) for form in weights if form is not None]
+    if state.lora_scales:
+        inputs.append(recorder.add_input(torch.float32, (len(state.lora_scales),)))
+    return inputs
+
+
+def trace(
+    state: ModuleState,
+    weights: Sequence[TensorForm | None],
+    structure: Structure,
+    leaves: Sequence[LeafForm],
+    symbolic_integers: bool,
+    tracing: Tracing,
+    reads: Reads,
+    check_cancel: Callable[[], None],
+) -> Trace:
+    """Trace a call with these arguments, and add to ``reads`` what it reads."""
+    recorder = Recorder(check_cancel)
+    tensors = _add_inputs(recorder, state, weights, leaves)
+    inputs = list(map(recorder.node_of, tensors))
+    observer = Observer(state, reads, check_cancel)
+    cuts: list[Cut] = []
+    with _quietly(), recorder.recording():
+        remaining = iter(tensors)
+        values = [_leaf_value(form, next(remaining), symbolic_integers) for form in leaves]
+        weight_values = [None if form is None else next(remaining) for form in weights]
+        stand_in = StandIn(state, weight_values, next(remaining).unbind() if state.lora_scales else ())
+        objects: list[Any] = []
+        args, kwargs = unflatten(structure, iter(values), objects)
+        before = list(map(_contents, objects))
+        integers = [value for value in values if isinstance(value, torch.SymInt)]
+        cut = functools.partial(_cut_at_attention, stand_in, cuts)
+        with tracing.mode(), intercepting(tracing.attention(), cut), observer.observing(stand_in.paths, integers):
+            result = stand_in(*args, **kwargs)
+        stores = _stores(objects, before)
+        try:
+            returned = Flattened((result, list(stores.values())), is_call=False, known=objects)
+        except CaptureError as error:
+            raise CaptureError(f"its result holds {error}") from None
+        effects, results = _effects_of(recorder, values, returned, list(stores))
+    if any(map(recorder.was_written, (*tensors[len(leaves) :], *recorder.held.values()))):
+        raise CaptureError("it changes one of its weights, or another tensor that it is not given, as it runs")
+    reading = observer.reading()
+    places = {id(tensor): place for place, tensor in enumerate(reading.tensors) if type(tensor) in PLAIN_TENSORS}
+    if not all(id(tensor) in places and not tensor.is_complex() for tensor in recorder.held.values()):
+        raise CaptureError("it reads a tensor that is neither one of its arguments nor one of its weights")
+    held = [places[id(tensor)] for tensor in recorder.held.values()]
+    recorder.graph.output(results)
+    inputs += recorder.held
+    called_paths = list(observer.called_paths)
+    return Trace(recorder.graph, inputs, results, recorder.literals, held, effects, reading, called_paths, cuts)
+
+
+def _symbolic_axes(state: ModuleState, leaves: Sequence[LeafForm]) -> Iterator[list[int]]:
+    """Yield the axes of each input that may vary.
+
+    Each symbol slows tracing, so those that clearly count channels or heads are left out. So is an integer that
+    repeats the number of channels of the tensor before it.
+    """
+    forms = [leaf for leaf in leaves if isinstance(leaf, TensorForm)]
+    inner_lengths = {length for form in forms for length in form.shape[1:-1]}
+    token_counts = {form.shape[1] for form in forms if len(form.shape) == 3}
+    widths = {form.shape[2] for form in forms if len(form.shape) == 3 and 1 < form.shape[1] != form.shape[2]}
+    head_counts = {vars(module).get(name) for module in state.modules.values() for name in ("heads", "num_heads")}
+    channel_count = None
+    for leaf in leaves:
+        if isinstance(leaf, int):
+            yield [] if leaf == channel_count else [0]
+            continue
+        dtype, shape = leaf
+        fixed = {axis for axis, length in enumerate(shape) if length <= 1}
+        is_modulation = len(shape) == 3 and any(width > 1 and shape[2] % width == 0 for width in widths)
+        may_be_a_mask = len(shape) < 3 or (1 in shape[1:-1] and not is_modulation) or shape[-1] in inner_lengths
+        if dtype.is_floating_point and not may_be_a_mask:
+            fixed.add(len(shape) - 1)
+        if len(shape) == 4 and shape[1] in head_counts - token_counts:
+            fixed.add(1)
+        if len(shape) >= 5 and shape[-2:] == (2, 2):  # It holds a rotation matrix for each pair of channels.
+            fixed.update(range(len(shape) - 3, len(shape)))
+            fixed.update(axis for axis in range(1, len(shape)) if shape[axis] in head_counts - token_counts)
+        channel_count = shape[-1] if len(shape) - 1 in fixed else None
+        yield [axis for axis in range(len(shape)) if axis not in fixed]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Keep what torch logs on this thread from the user, who is told the reason if a capture fails."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_from_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_another_thread)

@@ -1,0 +1,1 @@
+"""Rewrite a graph: to clean it, to apply plugins, and to tune it for TensorRT."""

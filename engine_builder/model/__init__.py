@@ -1,1 +1,0 @@
-"""Open the model that a spec names, with its add-ons."""

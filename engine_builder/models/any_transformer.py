@@ -1,0 +1,104 @@
+"""Decide whether a model gets whole plans, or runs in its stock pipeline on block plans. No other module decides."""
+
+import dataclasses
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from engine_builder.core.child import run_child
+from engine_builder.core.errors import InputError, UnsupportedModelError
+from engine_builder.core.events import Reporter
+from engine_builder.core.files import list_folder
+from engine_builder.models.checkpoints.download import download_pipeline_configs, download_pipeline_weights
+from engine_builder.models.checkpoints.folder import read_architecture
+from engine_builder.models.checkpoints.hub import Repository, hub_cache
+from engine_builder.models.checkpoints.pipeline_index import PipelineIndex, read_pipeline_index
+from engine_builder.models.checkpoints.pipeline_weights import components_without_weights
+from engine_builder.models.families.registry import FAMILIES
+from engine_builder.models.locate import locate
+from engine_builder.models.spec import FLAGS, Spec
+
+_BLOCK_OPTIONS = {
+    *("model", "revision", "precision", "min_size", "opt_size", "max_size", "ranges", "batch", "swappable"),
+    *("backend", "gpu", "device", "any_driver", "optimization_level", "remote", "trust", "allow_unsigned"),
+}
+_FAMILY_TRANSFORMERS = {
+    family.networks["transformer"].class_name for family in FAMILIES.values() if "transformer" in family.networks
+}
+
+
+def stock_pipeline_index(spec: Spec, report: Reporter) -> PipelineIndex | None:
+    """Return the index of a transformer that no family describes, or None for any other model.
+
+    The kind of a Hub model is not known until its index is here, so that and its configs are downloaded.
+    """
+    if spec.model in FAMILIES:
+        return None
+    index = local_pipeline_index(spec)
+    if index is None or not _has_transformer_configs(index):
+        index = _fetch_pipeline_index(spec, report)
+    return _fetch_pipeline_index(spec, report) if index and needs_stock_pipeline(index) else None
+
+
+def needs_stock_pipeline(index: PipelineIndex) -> bool:
+    """Say whether the pipeline has a transformer of no named family, or a variant of one, such as FLUX Fill."""
+    class_names = {component.name for component in index.transformers.values()}
+    if not class_names or index.is_modular or not class_names <= _FAMILY_TRANSFORMERS:
+        return bool(class_names)
+    try:
+        read_architecture(index.folder, index.folder.name)
+    except InputError as error:  # Opening a damaged folder says what is wrong with it.
+        return isinstance(error, UnsupportedModelError)
+    return False
+
+
+def check_block_options(spec: Spec, also: Collection[str] = ()) -> None:
+    """Refuse the options that only whole plans have."""
+    for option in dataclasses.fields(spec):
+        if option.name not in (*_BLOCK_OPTIONS, *also) and getattr(spec, option.name) != option.default:
+            raise InputError(
+                f"--{FLAGS[option.name]} does not apply to block plans, which take their weights and add-ons from the "
+                "pipeline that runs them.",
+                "Leave it out.",
+            )
+
+
+def local_pipeline_index(spec: Spec) -> PipelineIndex | None:
+    """Return the index of the spec's diffusers folder or Hub model, if this machine has it."""
+    if spec.model in FAMILIES:
+        return None
+    source = locate(spec.identity)
+    folder = source.local_folder() if isinstance(source, Repository) else source
+    return read_pipeline_index(folder) if os.path.isdir(folder) else None
+
+
+def _fetch_pipeline_index(spec: Spec, report: Reporter) -> PipelineIndex | None:
+    """Return the model's index. Of a Hub model, the configs and tokenizers are downloaded first, but no weights."""
+    source = locate(spec.identity)
+    index = local_pipeline_index(spec)
+    if isinstance(source, Repository) and (index is None or not _has_configs(index)):
+        description = f"Downloading {source.id}"
+        folder: Path = run_child(
+            description, None, report, download_pipeline_configs, source.id, source.revision, hub_cache()
+        )
+        return read_pipeline_index(folder)
+    return index
+
+
+def fetch_pipeline_weights(spec: Spec, index: PipelineIndex, report: Reporter) -> None:
+    """Download the weights that a Hub model lacks, at the commit that its configs came from."""
+    source = locate(spec.identity)
+    if isinstance(source, Repository) and components_without_weights(index):
+        commit = index.folder.name
+        run_child(f"Downloading {source.id}", None, report, download_pipeline_weights, source.id, commit, hub_cache())
+
+
+def _has_transformer_configs(index: PipelineIndex) -> bool:
+    return all(os.path.isfile(index.folder / name / "config.json") for name in index.transformers)
+
+
+def _has_configs(index: PipelineIndex) -> bool:
+    """A component's config is downloaded last, so the others of its small files are there if that one is."""
+    return all(
+        any(name.endswith("config.json") for name in list_folder(index.folder / part)) for part in index.components
+    )

@@ -1,0 +1,166 @@
+"""``accelerate``, which puts a model's repeated blocks on plans, and the handle that it returns."""
+
+import threading
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Self
+
+import torch
+
+from engine_builder.cache.remote.sharing import open_remote
+from engine_builder.cache.store import Store
+from engine_builder.core.diffusers_internals import loaded_from
+from engine_builder.core.errors import InputError
+from engine_builder.core.events import CancelFlag, Listener, Reporter
+from engine_builder.core.files import Folder
+from engine_builder.models.options.precision import split_precision
+from engine_builder.models.options.values import check_choice
+from engine_builder.models.spec import RUNTIMES, Spec
+from engine_builder.pipelines.blocks.captures import Captures
+from engine_builder.pipelines.blocks.finding import find_blocks, find_denoisers
+from engine_builder.pipelines.blocks.hooks import forward_chain, install_innermost, uninstall
+from engine_builder.pipelines.blocks.host_block import HostBlock
+from engine_builder.pipelines.blocks.kinds import Kind
+from engine_builder.pipelines.blocks.layer import Layer
+from engine_builder.pipelines.blocks.loading import OnMiss
+from engine_builder.pipelines.blocks.plans import Choice, Plans
+from engine_builder.pipelines.blocks.quantized_weight import (
+    dequantize_block,
+    find_obstacle_to_quantizing,
+    quantizable_layers,
+    quantize_block,
+)
+from engine_builder.pipelines.blocks.report import Report, make_report
+from engine_builder.runtime.runner import torch_type
+
+
+def accelerate(
+    host: Any,
+    *,
+    precision: str | None = None,
+    runtime: str = "tensorrt",
+    cache_dir: Folder = None,
+    on_event: Listener | None = None,
+    cancel: CancelFlag | None = None,
+    build: bool = True,
+    remote: Folder = None,
+    trust: Sequence[str | PathLike[str]] = (),
+    allow_unsigned: bool = False,
+    backend: str = "auto",
+    gpu: str | Sequence[str] = (),
+    any_driver: bool = False,
+    insist: bool = False,
+) -> "Acceleration":
+    """Run the repeated blocks of a diffusers pipeline's denoisers, or of one torch module, on plans.
+
+    Each plan is found, pulled or built during the first call that needs it, so ``on_event`` and ``cancel`` apply to the
+    model's later calls. ``precision`` may be ``fp8`` or ``int8``, which rounds the blocks' weights in place. A block
+    for which there is no right plan runs in torch, with a warning. So does one that is faster there, unless ``insist``
+    is set. docs/accelerate.md is the guide.
+    """
+    check_choice(runtime, "runtime", RUNTIMES)
+    denoisers = find_denoisers(host)
+    spec = Spec(
+        _model_name(host),
+        precision=precision,
+        remote=remote,
+        trust=trust,
+        allow_unsigned=allow_unsigned,
+        backend=backend,
+        gpu=gpu,
+        any_driver=any_driver,
+    )
+    store = Store(cache_dir)
+    report = Reporter(on_event, cancel)
+    on_miss: OnMiss = "build" if build else "torch"
+    return Acceleration(denoisers, spec, Plans(spec, store, runtime, on_miss, report, insist), report)
+
+
+def _model_name(host: Any) -> str:
+    """Return the name under which ``trt-build ls`` lists the plans, and ``pin`` and ``rm`` find them."""
+    return str(loaded_from(host) or type(host).__name__)
+
+
+class Acceleration:
+    """A model whose blocks run on plans. It stays that way until ``remove``, whether or not this handle is kept."""
+
+    def __init__(self, denoisers: dict[str, torch.nn.Module], spec: Spec, plans: Plans, report: Reporter) -> None:
+        blocks = {name: find_blocks(denoiser) for name, denoiser in denoisers.items()}
+        all_blocks = list(dict.fromkeys(block for found in blocks.values() for block in found))
+        _check_blocks(spec, denoisers, all_blocks)
+        if spec.remote:
+            open_remote(spec)  # This checks the address and the keys now, and not in the middle of an image.
+        self._plans = plans
+        report("note", message=f"Target: {self._plans.target}")
+        self._quantization = split_precision(spec.precision).quantization
+        self._kinds: dict[tuple[str, type], Kind] = {}
+        self._layers: dict[torch.nn.Module, Layer] = {}
+        lock = threading.RLock()
+        captures = {type(block): Captures(type(block).__name__, report) for block in all_blocks}
+        for name, found in blocks.items():
+            for block in found:
+                if block not in self._layers:  # Two denoisers may be one module.
+                    new_kind = Kind(name, captures[type(block)], self._plans, lock, report)
+                    self._add_layer(block, self._kinds.setdefault((name, type(block)), new_kind))
+
+    def _add_layer(self, block: torch.nn.Module, kind: Kind) -> None:
+        layer = Layer(HostBlock(block), kind)
+        self._layers[block] = layer
+        kind.layer_count += 1
+        if not install_innermost(block, layer):
+            kind.tell(kind.outcome_of(layer, Choice(reason="its forward method has been replaced")))
+        elif self._quantization:
+            quantize_block(block, self._quantization)
+
+    def report(self) -> Report:
+        """Return each kind of block, with its layers, where it runs and why, its error and its two times."""
+        return make_report(self._kinds.values(), self._plans)
+
+    def remove(self) -> None:
+        """Give the blocks back to torch, and free their plans. Weights that were in 8 bits keep their rounding."""
+        for block, layer in self._layers.items():
+            layer.is_active = False
+            uninstall(block, layer)
+            if self._quantization:
+                dequantize_block(block)
+        self._layers.clear()
+        self._plans.loader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def _check_blocks(spec: Spec, denoisers: dict[str, torch.nn.Module], blocks: list[torch.nn.Module]) -> None:
+    """Check all that could go wrong before any block is changed."""
+    if not blocks:
+        raise InputError(
+            f"{spec.model} has no repeated blocks to accelerate. It needs a denoiser in torch, with a list of layers."
+        )
+    if any(isinstance(function, Layer) for block in blocks for function in forward_chain(block)):
+        raise InputError(
+            f"{spec.model} is already accelerated, perhaps through another pipeline that shares its denoiser. "
+            "To change its settings, call remove() on the first handle."
+        )
+    requested = split_precision(spec.precision)
+    if requested.quantization:
+        for denoiser in denoisers.values():
+            if hook := find_obstacle_to_quantizing(denoiser):
+                raise InputError(
+                    f"precision={spec.precision!r} changes the weights, and a {hook} has taken them as they are. "
+                    "Call accelerate first, and set up the offloading after it. Layerwise casting is then not needed."
+                )
+        if not any(map(quantizable_layers, blocks)):
+            raise InputError(
+                f"precision={spec.precision!r} needs plain linear layers whose sides are multiples of 16, "
+                f"and the blocks of {spec.model} have none. Leave it out."
+            )
+    elif requested.float_type:
+        dtype = torch_type(requested.float_type)
+        if not any(weight.dtype == dtype and weight.ndim == 2 for weight in blocks[0].parameters()):
+            raise InputError(
+                f"A block's plan has the types of the model's own weights, which are not {spec.precision}. "
+                f"Load the model in {dtype}, or leave out precision."
+            )

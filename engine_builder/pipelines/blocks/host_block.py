@@ -1,0 +1,163 @@
+"""One block of a host's model: what it is like now, and how its weights are reached for the length of a call."""
+
+import contextlib
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from engine_builder.core.diffusers_internals import active_attention_backend
+from engine_builder.core.errors import CaptureError
+from engine_builder.graphs.capture.arguments import Flattened, flatten_call, unflatten
+from engine_builder.graphs.capture.attention import HostValue
+from engine_builder.graphs.capture.capture import BlockCall, Capture
+from engine_builder.graphs.capture.module_state import ModuleState, weight_name
+from engine_builder.graphs.capture.steps import Submodule
+from engine_builder.graphs.capture.tracing import PLAIN_TENSORS, LeafForm, TensorForm
+from engine_builder.pipelines.blocks.hooks import hooks_of, weight_hooks_of
+from engine_builder.pipelines.blocks.quantized_weight import QuantizedWeight
+
+Run = Callable[[Sequence[Any]], list[torch.Tensor]]
+"""This runs a plan, given the weight for each place in ``state.weights`` that the plan reads."""
+WeightAccess = Callable[[Run], list[torch.Tensor]]
+"""This brings in a block's weights, calls the ``Run`` with them, and lets them go again."""
+
+
+class HostBlock:
+    """A block whose weights are its own tensors, or are brought in by the hooks of diffusers or accelerate."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module = module
+        self.parameter_names = _parameter_names(type(module).forward)
+        self._state: ModuleState | None = None
+        self._holders: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._quantized_places: list[int] = []
+        self._weight_forms: list[Any] = []
+
+    @property
+    def state(self) -> ModuleState:
+        assert self._state is not None
+        return self._state
+
+    @property
+    def streams_weights(self) -> bool:
+        """Whether each call brings in weights, so that its time says little about a model that is wholly loaded."""
+        return any(hooks_of(layer) for layer in list(self.state.modules.values())[1:])
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the block's own computation, inside any hooks."""
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flattened:
+        return flatten_call(self.parameter_names, args, kwargs)
+
+    def attention_settings(self) -> Hashable:
+        """Return something that changes whenever another attention is chosen for the whole model."""
+        return active_attention_backend(), torch.nn.functional.scaled_dot_product_attention
+
+    def describe_attention(self, capture: Capture) -> str:
+        """Name the attention that this call would run. It is empty if the block has none."""
+        names: dict[str, None] = {}
+        for attention, call in capture.attention_calls:
+            modules = self.state.modules
+            leaves = (modules[leaf.path] if isinstance(leaf, Submodule) else leaf for leaf in call.leaves)
+            _, kwargs = unflatten(
+                call.structure, (leaf.read() if isinstance(leaf, HostValue) else leaf for leaf in leaves)
+            )
+            names[attention.function.describe(attention.function.read(), kwargs)] = None
+        return " and ".join(names)
+
+    def setting_up(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for all that is done only once: capturing, loading, comparing and timing."""
+        return contextlib.nullcontext()
+
+    def is_as_described(self) -> bool:
+        """Say whether nothing but the values of its weights has changed. Its settings are watched for each capture."""
+        if self._state is None:
+            return False
+        try:
+            return self._state.watch.is_current() and self._read_weight_forms() == self._weight_forms
+        except (AttributeError, KeyError):  # A weight has been deleted, or has been replaced by a number.
+            return False
+
+    def describe(self) -> None:
+        self.parameter_names = _parameter_names(type(self.module).forward)
+        self._state = self._new_state()
+        self._quantized_places = []
+        self._holders = [slot.holder for slot in self._state.weights]
+        self._keys = [slot.key for slot in self._state.weights]
+        self._quantized_places = [place for place, each in enumerate(self.weights()) if type(each) is QuantizedWeight]
+        self._weight_forms = self._read_weight_forms()
+
+    def _new_state(self) -> ModuleState:
+        return ModuleState(self.module)
+
+    def weights(self) -> list[Any]:
+        """Return what lies in each of the places in ``state.weights``."""
+        weights = list(map(operator.getitem, self._holders, self._keys))
+        for place in self._quantized_places:
+            if not weights[place].is_in_8_bits:
+                weights[place] = weights[place].to_float()
+        return weights
+
+    def _read_weight_forms(self) -> list[Any]:
+        return [None if weight is None else (type(weight), weight.dtype, weight.shape) for weight in self.weights()]
+
+    def describe_call(self, call: Flattened) -> BlockCall:
+        """Return all that a capture depends on. Raise ``CaptureError`` if something in the block rules one out."""
+        compute_types = {}
+        for path, layer in list(self.state.modules.items())[1:]:
+            for hook in weight_hooks_of(path, layer):
+                if hasattr(hook, "compute_dtype"):
+                    compute_types[path] = hook.compute_dtype
+        forms: list[TensorForm | None] = []
+        formats = {}
+        for slot, weight in zip(self.state.weights, self.weights(), strict=True):
+            if weight is None:
+                forms.append(None)
+                continue
+            if isinstance(weight, QuantizedWeight):
+                formats[weight_name(slot)] = weight.layer_format
+            elif type(weight) not in PLAIN_TENSORS:
+                raise CaptureError(f"its weight {slot.path}.{slot.key} is a {type(weight).__name__}")
+            dtype = compute_types.get(slot.path, weight.dtype) if weight.is_floating_point() else weight.dtype
+            forms.append(TensorForm(dtype, tuple(weight.shape)))
+        leaves = [leaf_form(leaf) for leaf in call.leaves]
+        return BlockCall(self.state, forms, formats, self.parameter_names, call.structure, leaves)
+
+    def weight_access(self, capture: Capture) -> WeightAccess:
+        """Return the way to this capture's weights, which is through the hooks of the layers that would run."""
+        layers = [self.state.modules[path] for path in capture.called_paths if path]
+        return functools.partial(self._with_hooks, [(layer, hook) for layer in layers for hook in hooks_of(layer)])
+
+    def _with_hooks(self, hooks: list[tuple[torch.nn.Module, Any]], run: Run) -> list[torch.Tensor]:
+        """The hooks finish only after the run, since one that streams weights waits for the work that reads them."""
+        if not hooks:
+            return run(self.weights())
+        prepared = []
+        try:
+            for layer, hook in hooks:
+                hook.pre_forward(layer)
+                prepared.append((layer, hook))
+            return run(self.weights())
+        finally:
+            for layer, hook in reversed(prepared):
+                hook.post_forward(layer, None)
+
+
+@functools.lru_cache(256)
+def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+    _self, *parameters = inspect.signature(forward).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+
+
+def leaf_form(leaf: Any) -> LeafForm:
+    if isinstance(leaf, int):
+        return leaf
+    if type(leaf) not in PLAIN_TENSORS or leaf.is_nested or leaf.layout != torch.strided:
+        raise CaptureError(f"one of its arguments is a special kind of tensor ({type(leaf).__name__})")
+    return TensorForm(leaf.dtype, tuple(leaf.shape))

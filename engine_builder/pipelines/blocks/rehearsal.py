@@ -1,0 +1,138 @@
+"""Capture a model's blocks while it runs without weights, and make the jobs that serve those calls."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from engine_builder.cache.jobs import Job
+from engine_builder.core.errors import CaptureError
+from engine_builder.core.events import Reporter
+from engine_builder.graphs.capture.arguments import Flattened
+from engine_builder.graphs.capture.capture import BlockCall, Capture
+from engine_builder.graphs.capture.lengths import evaluate
+from engine_builder.graphs.capture.module_state import Slot, weight_name
+from engine_builder.models.networks.shapes import Range, takes_lengths
+from engine_builder.models.options.precision import split_precision
+from engine_builder.models.spec import Spec
+from engine_builder.pipelines.blocks.captures import Captures
+from engine_builder.pipelines.blocks.finding import find_blocks
+from engine_builder.pipelines.blocks.forms import Form, forms_of
+from engine_builder.pipelines.blocks.hooks import install_innermost
+from engine_builder.pipelines.blocks.host_block import HostBlock
+from engine_builder.pipelines.blocks.jobs import block_jobs, numbered
+from engine_builder.pipelines.blocks.quantized_weight import quantizable_layers
+from engine_builder.pipelines.blocks.route import deliver
+from engine_builder.pipelines.blocks.weightless import SkippedProducts
+from engine_builder.plans.cards import cards_served_by
+from engine_builder.plans.target import Target
+from engine_builder.weights.layer_format import own_format
+
+
+@dataclass
+class StepCall:
+    """The calls of one kind of block in one step that have the same shapes."""
+
+    name: str
+    call: BlockCall
+    capture: Capture
+    axes: dict[str, int]
+    layers: int = 0
+
+
+class Rehearsal:
+    """The block plans that some denoisers need. Their blocks are taken over for good, and give zeros."""
+
+    def __init__(self, denoisers: dict[str, torch.nn.Module], spec: Spec, target: Target, report: Reporter) -> None:
+        self._spec = spec
+        self.target = target
+        self._report = report
+        self._mode = SkippedProducts()
+        self._captures: dict[type, Captures] = {}
+        self._warnings: set[str] = set()
+        self._seen: set[tuple[Form, tuple[int, ...]]] = set()
+        self._plan_counts: Counter[str] = Counter()
+        self._is_first_step = True
+        self.jobs: list[Job] = []
+        """These cover every form that one of the target's GPUs may choose."""
+        self.first_step: list[StepCall] = []
+        for denoiser in denoisers.values():
+            denoiser.register_forward_hook(self._end_first_step)
+            for block in find_blocks(denoiser):
+                self._captures.setdefault(type(block), Captures(type(block).__name__, report))
+                install_innermost(block, functools.partial(self._call_block, HostBlock(block)))
+
+    def _end_first_step(self, *_: Any) -> None:
+        self._is_first_step = False
+
+    def run(self, call: Callable[[], object]) -> None:
+        """Make a call of the model or of its pipeline, and add the jobs that it needs."""
+        with torch.no_grad(), self._mode:
+            call()
+
+    def _call_block(self, block: HostBlock, *args: Any, **kwargs: Any) -> Any:
+        self._mode.is_on = False
+        try:
+            call = block.flatten(args, kwargs)
+            capture, axes = self._add_call(block, call)
+        except CaptureError as error:
+            warning = f"{type(block.module).__name__} would run in torch, because {error}."
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                self._report.warn(warning)
+            capture = None
+        finally:
+            self._mode.is_on = True
+        if capture is None:
+            return block.forward(*args, **kwargs)
+        outputs = []
+        for symbolic_shape, dtype in zip(capture.result_shapes, capture.effects.output_types, strict=True):
+            shape = [int(evaluate(length, axes)) for length in symbolic_shape]
+            outputs.append(torch.zeros(shape[:-1] if dtype.is_complex else shape, dtype=dtype))
+        return deliver(capture.effects, call, outputs)
+
+    def _add_call(self, block: HostBlock, call: Flattened) -> tuple[Capture, dict[str, int]]:
+        block.describe()
+        described = block.describe_call(call)
+        if quantization := split_precision(self._spec.precision).quantization:
+            formats = {
+                weight_name(Slot({}, "weight", path)): own_format(quantization, layer.in_features)
+                for path, layer in quantizable_layers(block.module).items()
+            }
+            described = described._replace(formats=formats)
+        captures = self._captures[type(block.module)]
+        capture, fit, _ = captures.find_or_capture(described)
+        capture.shape_rules.check_fits_tensorrt(fit.axes)
+        for card in cards_served_by(self.target, self._spec.device):
+            for form in forms_of(capture, described, fit.axes, card):
+                self._add_jobs(captures.name, form, fit.axes)
+        if self._is_first_step:
+            same = (known for known in self.first_step if known.capture is capture and known.axes == fit.axes)
+            if (step_call := next(same, None)) is None:
+                self.first_step.append(step_call := StepCall(captures.name, described, capture, fit.axes))
+            step_call.layers += 1
+        return capture, fit.axes
+
+    def _add_jobs(self, name: str, form: Form, axes: dict[str, int]) -> None:
+        if (form, tuple(axes.values())) in self._seen:
+            return
+        self._seen.add((form, tuple(axes.values())))
+        make_jobs = functools.cache(lambda: block_jobs(name, form, axes, self._spec, self.target))
+        for piece, network in enumerate(form.networks):
+            for index, known in enumerate(self.jobs):
+                if known.network == network and takes_lengths(known.profiles[0], axes):
+                    self.jobs[index] = _also_needing(known, axes)
+                    break
+            else:
+                self.jobs.append(replace(make_jobs()[piece], part=numbered(name, self._plan_counts[name])))
+                self._plan_counts[name] += 1
+
+
+def _also_needing(job: Job, axes: dict[str, int]) -> Job:
+    """Return the job, served only by a plan that takes these lengths too."""
+    point = {axis: Range(axes[axis], axes[axis], axes[axis]) for axis in job.profiles[0]}
+    return job if point in job.needed else replace(job, needed=(*job.needed, point))

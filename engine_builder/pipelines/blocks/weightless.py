@@ -1,0 +1,78 @@
+"""Run a stock pipeline that has no weights, to learn what its blocks would be called with.
+
+Every weight is one zero, repeated without taking memory, and every matrix product is skipped. The rest of the
+pipeline's code runs as it is, so masks, positions and lengths are the real ones.
+"""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from engine_builder.core.diffusers_internals import names_kept_in_fp32
+from engine_builder.models.checkpoints.pipeline_index import (
+    PipelineIndex,
+    assemble_pipeline,
+    library_class,
+    pipeline_class,
+)
+from engine_builder.pipelines.blocks.progress_bars import without_progress_bars
+
+_PRODUCTS = frozenset(
+    {"linear", "matmul", "__matmul__", "bmm", "addmm", "baddbmm", "embedding", "scaled_dot_product_attention"}
+    | {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
+)
+
+
+class SkippedProducts(TorchFunctionMode):
+    """While this is on, each product gives zeros of the right shape."""
+
+    is_on = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.is_on or getattr(func, "__name__", "") not in _PRODUCTS:
+            return func(*args, **kwargs or {})
+        meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs or {}))
+        result = func(*meta_args, **meta_kwargs)
+        return torch.zeros(result.shape, dtype=result.dtype)
+
+
+def fill_with_zeros(model: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    """Give a model on the meta device the weights' types that ``from_pretrained(torch_dtype=dtype)`` would."""
+    kept_in_fp32 = names_kept_in_fp32(model)
+    for path, layer in model.named_modules():
+        stored_buffers = layer._buffers.keys() - layer._non_persistent_buffers_set
+        for holder in (layer._parameters, layer._buffers):
+            for name, tensor in holder.items():
+                if tensor is None:
+                    continue
+                new_type = tensor.dtype
+                if tensor.is_floating_point() and (holder is layer._parameters or name in stored_buffers):
+                    new_type = torch.float32 if kept_in_fp32 & {*path.split("."), name} else dtype
+                value = torch.zeros((), dtype=new_type).expand(tensor.shape) if tensor.is_meta else tensor.to(new_type)
+                holder[name] = torch.nn.Parameter(value, requires_grad=False) if holder is layer._parameters else value
+    return model.eval()
+
+
+@without_progress_bars()
+def weightless_pipeline(index: PipelineIndex, dtype: torch.dtype) -> Any:
+    """Make the folder's pipeline from its configs and its tokenizers."""
+    cls = pipeline_class(index)
+    components = {name: _weightless_component(index, name, dtype) for name in index.components}
+    return assemble_pipeline(index, cls, components)
+
+
+def _weightless_component(index: PipelineIndex, name: str, dtype: torch.dtype) -> Any:
+    cls = library_class(index, index.components[name])
+    folder = index.folder / name
+    if not issubclass(cls, torch.nn.Module):
+        refusal = {"trust_remote_code": False} if cls.__module__.startswith("transformers") else {}
+        return cls.from_pretrained(folder, **refusal)
+    with init_empty_weights(include_buffers=False):
+        if hasattr(cls, "config_class"):
+            model = cls(cls.config_class.from_pretrained(folder))
+        else:
+            model = cls.from_config(cls.load_config(folder))
+    return fill_with_zeros(model, dtype)

@@ -1,1 +1,0 @@
-"""Work out which GPU, driver and TensorRT a plan is for."""
