@@ -1,6 +1,6 @@
 # syntax=docker/dockerfile:1
 # There are two targets. `rtx`, the default, has a compiled model in the image. `tensorrt` compiles one when the
-# container first starts. docs/docker.md shows how to use each.
+# container first starts. docs/serving.md shows how to use each.
 FROM python:3.12-slim AS base
 RUN --mount=target=/source pip install --no-cache-dir "/source[remote,serve]" \
     && useradd --create-home --uid 1000 app

@@ -1,4 +1,4 @@
-"""Diffusion models on TensorRT: build engines once, and find them again. docs/library.md is the guide."""
+"""Diffusion models on TensorRT: build engines once, and find them again. docs/python.md is the guide."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

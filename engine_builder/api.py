@@ -1,4 +1,4 @@
-"""The library's functions. docs/library.md is their reference."""
+"""The library's functions, and the way to a cache's engines that they share with the command and the service."""
 
 import contextlib
 import dataclasses

@@ -28,6 +28,7 @@ def test_each_public_name_is_at_run_time_what_a_type_checker_takes_it_for():
 
 def test_a_hit_imports_nothing_heavy_and_opens_no_socket(built, model, shared):
     built()
+    built()  # The digest of a file that has only just been written is not remembered.
     program = """
 import sys
 import tomllib

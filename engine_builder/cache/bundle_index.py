@@ -1,6 +1,6 @@
 """Read and check a bundle's index, which is the ``_trt_build`` section of its ``model_index.json``.
 
-docs/bundles.md gives the format.
+docs/dev/formats.md gives the format.
 """
 
 import os

@@ -15,10 +15,13 @@ class Event(msgspec.Struct, frozen=True):
     """One step of a request. ``part`` is empty where it concerns the whole request."""
 
     kind: EventKind
+    """One of ``started``, ``progress``, ``finished``, ``note`` and ``warning``."""
     part: str = ""
     stage: str = ""
+    """The step of the work, such as ``hash``, ``export`` or ``compile``."""
     message: str = ""
     fraction: float | None = None
+    """How much of the stage is done, from 0 to 1, if that is known."""
     differences: tuple[str, ...] = ()
     """The note that starts a build names the fields in which the nearest cached plan differs."""
 

@@ -30,7 +30,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     profiles: tuple[Profile, ...]
+    """The ranges of batch, width, height and tokens that it takes."""
     target: Target
+    """The edition and version of TensorRT, and the GPUs that it is for."""
     weights_digest: str | None
     """The digest of the weights that are baked in, or None for a swappable plan."""
     weight_inputs: tuple[WeightInput, ...]

@@ -1,1 +1,1 @@
-"""The HTTP service. It calls the library, and leaves all decisions about keys and builds to it. See docs/serve.md."""
+"""The HTTP service. It calls the library, and leaves all decisions about keys and builds to it. See docs/serving.md."""

@@ -1,4 +1,4 @@
-"""Serve the cache as a read-only remote, at the paths that docs/remotes.md describes."""
+"""Serve the cache as a read-only remote, at the paths that docs/dev/formats.md describes."""
 
 import contextlib
 import os

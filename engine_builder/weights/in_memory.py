@@ -77,7 +77,7 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class InMemory:
-    """A model that has no file. docs/library.md says what ``weights`` may be.
+    """A model that has no file. docs/python.md says what ``weights`` may be.
 
     ``config`` has, by component, diffusers' settings for what tensors cannot tell, such as the number of heads.
     """

@@ -1,1 +1,1 @@
-"""Build many models, ranges, precisions and targets from one recipe. See docs/matrix.md."""
+"""Build many models, ranges, precisions and targets from one recipe. See docs/building.md."""

@@ -56,7 +56,7 @@ def accelerate(
     Each plan is found, pulled or built during the first call that needs it, so ``on_event`` and ``cancel`` apply to the
     model's later calls. ``precision`` may be ``fp8`` or ``int8``, which rounds the blocks' weights in place. A block
     for which there is no right plan runs in torch, with a warning. So does one that is faster there, unless ``insist``
-    is set. docs/accelerate.md is the guide.
+    is set. docs/python.md is the guide.
     """
     check_choice(runtime, "runtime", RUNTIMES)
     denoisers = find_denoisers(host)
