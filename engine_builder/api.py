@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from engine_builder.builder.memory import check_baked_build_fits
 from engine_builder.builder.resolution import ResolvedSpec, resolve
+from engine_builder.cache.block_bundle import with_bundle
 from engine_builder.cache.explanation import Explanation, explain_jobs
 from engine_builder.cache.jobs import Job
 from engine_builder.cache.lookup import lookup_any
@@ -17,13 +19,16 @@ from engine_builder.cache.store import Store
 from engine_builder.core.errors import CacheMissError, DamagedEngineError, InputError
 from engine_builder.core.events import DISCARD, CancelFlag, Listener, Reporter
 from engine_builder.core.files import Folder, sha256_of
+from engine_builder.models.any_transformer import gets_block_plans, is_known_to_get_block_plans
 from engine_builder.models.checkpoints.hub import Repository
 from engine_builder.models.locate import locate
 from engine_builder.models.opener import ModelOpener
 from engine_builder.models.spec import Spec, command_for, prefers_fp16_files
+from engine_builder.pipelines.blocks.jobs import cached_blocks, ensure_blocks
+from engine_builder.pipelines.blocks.prebuild import Prebuild, find_prebuild, prebuild
 from engine_builder.pipelines.engines import Engines, EngineSource
 from engine_builder.plans.plan import Engine
-from engine_builder.plans.target import portable_spec
+from engine_builder.plans.target import Target, portable_spec
 from engine_builder.runtime.memory_estimate import estimate_memory
 from engine_builder.runtime.memory_verdict import MemoryEstimate, MemoryVerdict, judge_for_spec, parse_vram
 from engine_builder.weights.in_memory import InMemory
@@ -61,6 +66,41 @@ class EngineCache:
 
             found |= pull_or_build(self.store, spec, missing, found.values(), build, report)
         return self._hand_over(resolved, found, build)
+
+    def prebuild(self, spec: Spec, report: Reporter, target: Target | None = None, dry_run: bool = False) -> Prebuild:
+        """Work out a model's block plans. A dry run leaves the cache as it is."""
+        spec, store = with_bundle(spec, self.store)
+        if not dry_run:
+            return prebuild(spec, store, report, target)
+        with tempfile.TemporaryDirectory() as folder:
+            return prebuild(spec, Store(folder, beneath=[store]), report, target)
+
+    def find_plans(self, spec: Spec, report: Reporter, accept_earlier: bool = True) -> Mapping[str, Engine] | None:
+        """Do what ``find`` does, for whichever kind of plan the model gets."""
+        if not is_known_to_get_block_plans(spec):
+            return self.find(spec, report, accept_earlier)
+        spec, store = with_bundle(spec, self.store)
+        found = find_prebuild(spec, store, report)
+        engines = cached_blocks(store, found.jobs) if found else {}
+        return engines if found and len(engines) == len(found.jobs) else None
+
+    def ensure_plans(
+        self, spec: Spec, report: Reporter, build: bool = True, blocks: bool = False
+    ) -> Mapping[str, Engine]:
+        """Do what ``ensure`` does, for whichever kind of plan the model gets."""
+        if not gets_block_plans(spec, blocks, report):
+            return self.ensure(spec, report, build)
+        spec, store = with_bundle(spec, self.store)
+        return ensure_blocks(store, spec, self.prebuild(spec, report).jobs, build, report)
+
+    def explain_plans(
+        self, spec: Spec, report: Reporter, vram_bytes: int | None = None, blocks: bool = False
+    ) -> "Explanations":
+        """Do what ``explain`` does, for whichever kind of plan the model gets."""
+        if not gets_block_plans(spec, blocks, report):
+            return explain(spec, self.store.folder, vram=vram_bytes, on_event=report.listener)
+        jobs, memory, _ = self.prebuild(spec, report, dry_run=True)
+        return _explain_jobs(*with_bundle(spec, self.store), jobs, memory, vram_bytes, report)
 
     def _look_up(self, resolved: ResolvedSpec, accept_earlier: bool) -> dict[str, Engine]:
         engines = {part: lookup_any(self.store, job, accept_earlier) for part, job in resolved.jobs.items()}
@@ -165,10 +205,10 @@ def explain(
         cache.opener.open(spec, with_weights=False, download=True, report=report)
         resolved = resolve(spec, cache.opener, download=False, report=report)
     estimate = estimate_memory(spec, resolved.checkpoint, resolved.target)
-    return explain_with_remote(spec, cache.store, list(resolved.jobs.values()), estimate, vram_bytes, report)
+    return _explain_jobs(spec, cache.store, list(resolved.jobs.values()), estimate, vram_bytes, report)
 
 
-def explain_with_remote(
+def _explain_jobs(
     spec: Spec, store: Store, jobs: Sequence[Job], estimate: MemoryEstimate, vram_bytes: int | None, report: Reporter
 ) -> Explanations:
     explanations = explain_jobs(store, jobs)

@@ -109,7 +109,7 @@ def _build_all(store: Store, jobs: Sequence[Job], puller: Puller | None, report:
             report.warn(warning, job.part)
         needs_export = not job.network.SKETCHED and not shipped_graph_path(job.graph_key).exists()
         if puller and needs_export:
-            puller.pull_graph(job)
+            puller.pull_entry(job.graph_key, job.part)
     store.memo.save()
     largest_first = sorted(jobs, key=lambda job: -len(job.network.weights()))
     tasks = [functools.partial(build_part, store, job) for job in largest_first]

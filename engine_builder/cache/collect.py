@@ -8,7 +8,7 @@ import msgspec
 
 from engine_builder.cache import sweep
 from engine_builder.cache.inventory import CacheEntry, inventory
-from engine_builder.cache.store import Store
+from engine_builder.cache.store import AUXILIARY_KINDS, Store
 
 
 class CollectionResult(msgspec.Struct, frozen=True):
@@ -84,10 +84,10 @@ def _remove_entries(
 
 
 def _removal_order(entry: CacheEntry) -> tuple[bool, bool, float]:
-    """Sort damaged entries first, then plans, then graphs, with the least recently used first in each group.
+    """Sort damaged entries first, then plans, then the rest, with the least recently used first in each group.
 
-    Graphs go last because each is under a megabyte and saves an export.
+    Graphs and captures go last because each is under a megabyte and saves an export.
     """
     is_intact = not entry.damage
-    is_graph = entry.manifest is not None and entry.manifest.key.kind == "graph"
-    return is_intact, is_graph, entry.last_used
+    is_auxiliary = entry.manifest is not None and entry.manifest.key.kind in AUXILIARY_KINDS
+    return is_intact, is_auxiliary, entry.last_used

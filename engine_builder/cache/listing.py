@@ -9,7 +9,7 @@ import msgspec
 
 from engine_builder.cache.inventory import CacheEntry, inventory
 from engine_builder.cache.lookup import plan_from_manifest
-from engine_builder.cache.store import DamageError, Manifest, Store
+from engine_builder.cache.store import AUXILIARY_KINDS, DamageError, Manifest, Store
 from engine_builder.models.networks.shapes import describe_profile
 from engine_builder.plans.plan import Engine
 
@@ -47,18 +47,18 @@ class ListingRow(msgspec.Struct, kw_only=True):
     damage: str | None
 
 
-def list_entries(store: Store, graphs: bool = False) -> list[ListingRow]:
-    """List the cache's entries, the most recently used first. Graphs are included only with ``graphs``."""
+def list_entries(store: Store, all_kinds: bool = False) -> list[ListingRow]:
+    """List the cache's entries, the last used first. ``AUXILIARY_KINDS`` are included only with ``all_kinds``."""
     entries = sorted(inventory(store), key=lambda entry: -entry.last_used)
     rows = [_cache_row(entry) for entry in entries]
-    return [row for row in rows if graphs or row.kind != "graph"]
+    return [row for row in rows if all_kinds or row.kind not in AUXILIARY_KINDS]
 
 
-def list_remote(manifests: Iterable[tuple[Manifest, datetime]], graphs: bool = False) -> list[ListingRow]:
+def list_remote(manifests: Iterable[tuple[Manifest, datetime]], all_kinds: bool = False) -> list[ListingRow]:
     """List a remote's entries, newest first. A remote does not record use, so ``last_used`` is the last push."""
     newest_first = sorted(manifests, key=lambda pair: pair[1], reverse=True)
     rows = [_remote_row(manifest, pushed_at) for manifest, pushed_at in newest_first]
-    return [row for row in rows if graphs or row.kind != "graph"]
+    return [row for row in rows if all_kinds or row.kind not in AUXILIARY_KINDS]
 
 
 def _cache_row(entry: CacheEntry) -> ListingRow:

@@ -1,6 +1,7 @@
 """Find the cached plan that serves a job."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -17,7 +18,8 @@ def lookup(store: Store, job: Job) -> Engine | None:
     """Return the cached plan with the job's key, or else the intact one that covers the job and is tuned nearest."""
     if job.awaits_download:
         return None
-    return next(filter(None, (_lookup_one(store, equivalent) for equivalent in job.equivalents)), None)
+    found = (_lookup_one(layer, equivalent) for equivalent in job.equivalents for layer in store.layers)
+    return next(filter(None, found), None)
 
 
 def _lookup_one(store: Store, job: Job) -> Engine | None:
@@ -38,6 +40,18 @@ def lookup_any(store: Store, job: Job, accept_earlier: bool = True) -> Engine | 
     for candidate in candidates:
         if engine := lookup(store, candidate):
             return engine
+    return None
+
+
+def cached_entry(store: Store, job: Job) -> tuple[Store, Manifest] | None:
+    """Return the layer and manifest of the plan that serves the job. It may lie in an earlier release's group."""
+    engine = lookup_any(store, job)
+    if engine is None:
+        return None
+    for layer, candidate in itertools.product(store.layers, (*job.equivalents, *job.earlier_revisions)):
+        path = layer.entries / candidate.key.group / f"{engine.key}.json"
+        if engine.path.parent == layer.blobs and (manifest := layer.read(path)):
+            return layer, manifest
     return None
 
 

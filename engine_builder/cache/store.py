@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import platformdirs
 
-from engine_builder.cache.scratch import claim
+from engine_builder.cache.scratch import claim, scratch_folder
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import FileState, absolute, as_utf8, list_folder, sha256_of
 from engine_builder.core.locks import locked
@@ -24,6 +24,9 @@ from engine_builder.core.writing import commit_file, try_write_atomically
 
 CACHE_FORMAT = 1
 """The version of the cache's layout and manifests, which remotes share."""
+AUXILIARY_KINDS = ("graph", "capture", "rehearsal")
+"""Entries of these kinds are small, and only save the work that comes before a build."""
+
 MAX_MANIFEST_BYTES = 4_000_000
 DIGEST_LENGTH = 64
 """The number of hexadecimal digits in a SHA-256 digest, and so in a key's id."""
@@ -162,7 +165,9 @@ class DiskMemo:
 class Store:
     """A store is one cache folder. Making a ``Store`` writes nothing."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, folder: str | os.PathLike[str] | None = None, beneath: Sequence["Store"] = ()) -> None:
+        """Block plans and captures are also looked for in the stores ``beneath``, which are never written to."""
+        self._beneath = beneath
         if not folder:
             folder = os.environ.get("TRT_BUILD_CACHE") or platformdirs.user_cache_dir("trt-build", appauthor=False)
         self.folder = absolute(folder)
@@ -182,6 +187,10 @@ class Store:
         self.logs = self.root / "logs"
         self.limit = self.root / "limit"
         self.memo = DiskMemo(self.memos)
+
+    @property
+    def layers(self) -> list["Store"]:
+        return [self, *(layer for store in self._beneath for layer in store.layers)]
 
     def manifest(self, key: Key) -> Path:
         """Return the path of the key's manifest, whether or not it exists."""
@@ -206,6 +215,14 @@ class Store:
         if manifest:
             self.check(manifest)
         return manifest
+
+    def find(self, key: Key) -> tuple["Store", Manifest] | None:
+        """Return the first layer in which the key's entry is intact, with its manifest."""
+        for layer in self.layers:
+            with contextlib.suppress(DamageError):
+                if manifest := layer.get(key):
+                    return layer, manifest
+        return None
 
     def read(self, path: Path) -> Manifest | None:
         """Read a manifest without checking its blobs. Return None if there is no such file."""
@@ -241,6 +258,13 @@ class Store:
         if digest != blob.sha256:
             raise DamageError(f"its {role} file does not match its digest")
 
+    def read_blob(self, manifest: Manifest, role: str) -> bytes:
+        """Return the contents of a small file, after checking its digest."""
+        data = (self.blobs / manifest.blobs[role].name).read_bytes()
+        if hashlib.sha256(data).hexdigest() != manifest.blobs[role].sha256:
+            raise DamageError(f"its {role} file does not match its digest")
+        return data
+
     def manifest_paths(self, group: str | None = None) -> Iterator[Path]:
         """Yield the path of every manifest in the cache, or in one group. Other files and symlinks are skipped."""
         groups = [group] if group else [name for name in list_folder(self.entries) if _GROUP_NAME.fullmatch(name)]
@@ -274,6 +298,14 @@ class Store:
             self.built_here.mkdir(exist_ok=True)
             (self.built_here / key.id).write_bytes(digest_of(manifest).encode())
         return manifest
+
+    def publish_data(self, key: Key, contents: Mapping[str, bytes], details: dict[str, Any]) -> Manifest:
+        """Make an entry of some MessagePack files that are in memory."""
+        with scratch_folder(self.scratch) as scratch:
+            files = {role: scratch / f"{role}.msgpack" for role in contents}
+            for role, path in files.items():
+                path.write_bytes(contents[role])
+            return self.publish(key, files, details, scratch)
 
     def was_built_here(self, manifest: Manifest) -> bool:
         """Say whether this very entry was built into this cache, and not pulled."""

@@ -7,11 +7,13 @@ from typing import Any
 import click
 import msgspec
 
+from engine_builder.api import EngineCache
 from engine_builder.cache.listing import engine_json
-from engine_builder.cli.blocks import blocks_option, ensure_either_kind, explain_either_kind, refuse_blocks_for_several
+from engine_builder.cli.blocks import blocks_option, refuse_blocks_for_several
 from engine_builder.cli.options import building_options, matrix_options, sign_option
 from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute
 from engine_builder.core.units import format_bytes
 from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES
@@ -67,8 +69,8 @@ def build(
         raise InputError("--vram only says what would fit, and changes no plan. Add --dry-run, or leave it out.")
     if "matrix" in options or ray_address or names:
         refuse_blocks_for_several(blocks)
-        from engine_builder.builder.matrix.distinct import Actions
         from engine_builder.cli.matrix import run_matrix
+        from engine_builder.matrix.distinct import Actions
 
         # Models that are named on the command line are for use on this machine, so their plans are pulled.
         pull = bool(names and options.get("remote")) and not ray_address and not dry_run
@@ -79,7 +81,7 @@ def build(
         _print_dry_run(spec, blocks, cache_dir, vram_bytes, as_json)
         return None
     with progress() as listener:
-        engines = ensure_either_kind(spec, blocks, cache_dir, not no_build, listener)
+        engines = EngineCache(cache_dir).ensure_plans(spec, Reporter(listener), not no_build, blocks)
     print_engines(engines, as_json)
     return None
 
@@ -92,14 +94,14 @@ def folders_of_models(options: dict[str, Any]) -> list[str]:
         return []
     if any(os.path.isfile(absolute(model) / name) for name in INDEX_FILES):
         return []
-    from engine_builder.builder.matrix.scan import is_collection
+    from engine_builder.matrix.scan import is_collection
 
     return [model] if is_collection(model) else []
 
 
 def _print_dry_run(spec: Spec, blocks: bool, cache_dir: str | None, vram_bytes: int | None, as_json: bool) -> None:
     with progress() as listener:
-        explanations = explain_either_kind(spec, blocks, cache_dir, listener, vram_bytes)
+        explanations = EngineCache(cache_dir).explain_plans(spec, Reporter(listener), vram_bytes, blocks)
     total_bytes = sum(explanation.disk_bytes for explanation in explanations.values())
     if as_json:
         engines = {

@@ -7,17 +7,19 @@ from typing import Any
 import click
 
 from engine_builder.cache.store import Store
-from engine_builder.cli.blocks import blocks_option, gets_block_plans, rehearsal_of
+from engine_builder.cli.blocks import blocks_option
 from engine_builder.cli.options import common_options, spec_options
 from engine_builder.cli.output import print_json, print_table, progress
 from engine_builder.core.events import Reporter
 from engine_builder.core.units import format_bytes
 from engine_builder.diagnostics.inspection import Inspection
 from engine_builder.diagnostics.step_prediction import Inspected, StepPrediction, inspect_blocks, inspect_whole
+from engine_builder.models.any_transformer import gets_block_plans
 from engine_builder.models.options.precision import PRECISIONS
 from engine_builder.models.options.sizes import Size, parse_size
 from engine_builder.models.options.values import check_choice
 from engine_builder.models.spec import RTX_GPUS, Spec
+from engine_builder.pipelines.blocks.prebuild import block_target
 from engine_builder.plans.cards import CARDS, Card, card_for, card_named
 from engine_builder.plans.target import choose_target
 
@@ -124,7 +126,11 @@ def _inspect(
     chosen_card = card or card_for(choose_target(spec), spec.device)
     if not gets_block_plans(spec, blocks, report):
         return inspect_whole(spec, store, size, chosen_card, report)
-    rehearsal = rehearsal_of(dataclasses.replace(spec, opt_size=size) if size else spec, store, report)
+    from engine_builder.pipelines.blocks.ahead import rehearse
+
+    target = block_target(spec)
+    report("note", message=f"Target: {target}")
+    rehearsal, _ = rehearse(dataclasses.replace(spec, opt_size=size) if size else spec, store, target, report)
     return inspect_blocks(rehearsal.first_step, spec, rehearsal.target, store, chosen_card, report, "SDPA")
 
 

@@ -7,15 +7,17 @@ from typing import Any
 
 import click
 
+from engine_builder.api import EngineCache
 from engine_builder.cache.collect import collect
 from engine_builder.cache.inventory import inventory, is_needed_by_other_models, model_ids_of, select_entries
 from engine_builder.cache.listing import ListingRow, list_entries, list_remote
 from engine_builder.cache.store import Store
 from engine_builder.cache.sweep import disk_size, sweep_blobs, unwanted_blobs
-from engine_builder.cli.blocks import blocks_option, explain_either_kind
+from engine_builder.cli.blocks import blocks_option
 from engine_builder.cli.options import common_options, spec_options
 from engine_builder.cli.output import print_json, print_result, print_table, printable, progress
 from engine_builder.core.errors import Error, InputError, explaining_missing_packages, without_secrets
+from engine_builder.core.events import Reporter
 from engine_builder.core.units import format_bytes, parse_bytes, parse_seconds
 from engine_builder.core.writing import write_atomically
 from engine_builder.models.spec import Spec
@@ -37,10 +39,10 @@ def _explaining_read_only(store: Store, action: str) -> Iterator[None]:
 
 
 @click.command()
-@click.option("--all", "include_graphs", is_flag=True, help="List graphs as well as plans.")
+@click.option("--all", "all_kinds", is_flag=True, help="List graphs and captures as well as plans.")
 @click.option("--remote", metavar="URL", help="List this remote, in place of the cache.")
 @common_options
-def ls(include_graphs: bool, remote: str | None, cache_dir: str | None, as_json: bool) -> None:
+def ls(all_kinds: bool, remote: str | None, cache_dir: str | None, as_json: bool) -> None:
     """List the cached plans, with the most recently used first."""
     store = Store(cache_dir)
     location: object
@@ -48,10 +50,10 @@ def ls(include_graphs: bool, remote: str | None, cache_dir: str | None, as_json:
         with explaining_missing_packages("remote"):
             from engine_builder.cache.remote.bucket import Bucket
             from engine_builder.cache.remote.gc import remote_manifests
-        entries = list_remote(remote_manifests(Bucket(remote)), include_graphs)
+        entries = list_remote(remote_manifests(Bucket(remote)), all_kinds)
         location = without_secrets(remote)
     else:
-        entries = list_entries(store, include_graphs)
+        entries = list_entries(store, all_kinds)
         location = store.folder
     if as_json:
         print_json({"remote" if remote else "cache": location, "entries": entries})
@@ -89,7 +91,7 @@ def _entry_row(entry: ListingRow) -> tuple[str, ...]:
 def why(options: dict[str, Any], blocks: bool, cache_dir: str | None, as_json: bool) -> None:
     """Say whether each part is cached, and if not, what differs."""
     with progress() as listener:
-        explanations = explain_either_kind(Spec(**options), blocks, cache_dir, listener)
+        explanations = EngineCache(cache_dir).explain_plans(Spec(**options), Reporter(listener), blocks=blocks)
     if as_json:
         print_json({"engines": explanations})
         return

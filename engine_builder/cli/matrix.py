@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -13,10 +12,6 @@ from typing import Any
 import click
 import msgspec
 
-from engine_builder.builder.matrix.combinations import Combination, expand_matrix
-from engine_builder.builder.matrix.distinct import Actions, DistinctPart, ensure_part
-from engine_builder.builder.matrix.scan import ScannedFile, combinations_for, scan
-from engine_builder.builder.matrix.survey import local_target, prepare_to_push, survey
 from engine_builder.builder.pool import run_in_parallel
 from engine_builder.cache.store import Store
 from engine_builder.cli.memory_table import MemoryTable
@@ -25,7 +20,10 @@ from engine_builder.core.errors import CacheMissError, Error, InputError, explai
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute
 from engine_builder.core.units import format_bytes
-from engine_builder.models.spec import Spec
+from engine_builder.matrix.combinations import Combination, expand_matrix
+from engine_builder.matrix.distinct import Actions, DistinctPart, ensure_part
+from engine_builder.matrix.scan import ScannedFile, combinations_for, scan
+from engine_builder.matrix.survey import local_target, prepare_to_push, survey
 
 
 def run_matrix(
@@ -57,18 +55,6 @@ def run_matrix(
         print_table(("File", "Is", "About"), rows)
         click.echo()
     memory = MemoryTable(vram_bytes, as_json) if names or actions.dry_run else None
-    pipelines = [file.path for file in files if file.kind == "pipeline"]
-    if memory:
-        for path in pipelines:
-            own_options: dict[str, Any] = options | {"model": path}
-            memory.add_pipeline(Spec(**own_options), store)
-    if memory and pipelines and not combinations and actions.dry_run:
-        memory.show()
-        if as_json:
-            print_json({"parts": [], "counts": _count_outcomes([]), "files": files, "memory": memory.as_json()})
-        return Error.exit_status if any(file.kind == "bad" for file in files) else 0
-    if pipelines and not combinations:
-        raise InputError(f"Block plans are built for one model at a time. Run: trt-build {shlex.quote(pipelines[0])}")
     if not combinations:
         raise InputError(
             f"There is no model to build in {', '.join(names)}, and no model_index.json of a diffusers folder."
@@ -114,7 +100,7 @@ def _survey_and_ensure(
         if ray_address:
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints when it loses a node.
             with explaining_missing_packages("ray"):
-                from engine_builder.builder.matrix.ray_cluster import connect, for_workers
+                from engine_builder.matrix.ray_cluster import connect, for_workers
             combinations = [for_workers(combination) for combination in combinations]
             cluster = stack.enter_context(connect(ray_address, ray_wait))
         target_of = cluster.target_of if cluster else local_target

@@ -6,14 +6,10 @@ from typing import Any
 import click
 import msgspec
 
-from engine_builder.builder.resolution import ResolvedSpec
-from engine_builder.cache.store import Store
-from engine_builder.cli.output import print_table, printable
-from engine_builder.core.errors import explaining_missing_packages
+from engine_builder.cli.output import print_table
 from engine_builder.core.units import format_bytes
 from engine_builder.models.spec import Spec
-from engine_builder.runtime.memory_estimate import estimate_memory
-from engine_builder.runtime.memory_verdict import MemoryVerdict, judge_for_spec
+from engine_builder.runtime.memory_verdict import MemoryEstimate, MemoryVerdict, judge_for_spec
 
 
 class MemoryTable:
@@ -24,21 +20,8 @@ class MemoryTable:
         self._is_shown = not as_json
         self._verdicts: list[tuple[Spec, MemoryVerdict]] = []
 
-    def add(self, resolved: ResolvedSpec) -> None:
-        estimate = estimate_memory(resolved.spec, resolved.checkpoint, resolved.target)
-        self._verdicts.append((resolved.spec, judge_for_spec(estimate, resolved.spec, self._vram_bytes)))
-
-    def add_pipeline(self, spec: Spec, store: Store) -> None:
-        """Add a model that gets block plans. Only such a model makes a scan import torch and diffusers."""
-        try:
-            with explaining_missing_packages():
-                from engine_builder.pipelines.blocks.memory import estimate_from_configs
-            estimate = estimate_from_configs(spec, store)
-        except Exception as error:  # The libraries fail in many ways, and one folder must not end a scan.
-            cause = " ".join(str(error).split())[:300]
-            click.echo(printable(f"warning: The memory of {spec.model} cannot be estimated: {cause}"), err=True)
-        else:
-            self._verdicts.append((spec, judge_for_spec(estimate, spec, self._vram_bytes)))
+    def add(self, spec: Spec, estimate: MemoryEstimate) -> None:
+        self._verdicts.append((spec, judge_for_spec(estimate, spec, self._vram_bytes)))
 
     def as_json(self) -> list[dict[str, Any]]:
         return [

@@ -7,16 +7,11 @@ from typing import Any
 import click
 
 from engine_builder import api
-from engine_builder.builder.matrix.distinct import Actions
+from engine_builder.api import EngineCache
+from engine_builder.cache.block_bundle import CACHE_FOLDER, with_bundle
 from engine_builder.cache.remote.sharing import Pusher
 from engine_builder.cache.store import Store
-from engine_builder.cli.blocks import (
-    blocks_option,
-    ensure_either_kind,
-    gets_block_plans,
-    refuse_blocks_for_several,
-    rehearsal_of,
-)
+from engine_builder.cli.blocks import blocks_option, refuse_blocks_for_several
 from engine_builder.cli.build import folders_of_models, print_engines
 from engine_builder.cli.matrix import run_matrix
 from engine_builder.cli.options import (
@@ -31,8 +26,14 @@ from engine_builder.cli.output import print_json, print_result, progress
 from engine_builder.core.errors import InputError, explaining_missing_packages
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import absolute
+from engine_builder.matrix.distinct import Actions
+from engine_builder.models.any_transformer import gets_block_plans, stock_pipeline_index
+from engine_builder.models.checkpoints.pipeline_index import PipelineIndex
 from engine_builder.models.spec import Spec
+from engine_builder.pipelines.blocks.jobs import ensure_blocks
 from engine_builder.pipelines.bundles.write import check_bundling, needs_weights, write_bundle
+from engine_builder.pipelines.bundles.write_blocks import check_has_weights, write_block_bundle
+from engine_builder.plans.plan import Engine
 from engine_builder.plans.target import portable_spec
 
 
@@ -69,22 +70,36 @@ def bundle(
     spec = Spec(**options)
     if no_weights and weights_if_needed:
         raise InputError("Give --no-weights or --weights-if-needed, but not both.")
-    check_bundling(spec, absolute(out), not no_weights)
+    folder = absolute(out)
+    check_bundling(spec, folder, not no_weights)
     spec = portable_spec(spec)
     with progress() as listener:
-        if gets_block_plans(spec, False, Reporter(listener)):
-            raise InputError(
-                f"{spec.model} runs on block plans, and a bundle holds only whole ones.",
-                f"Copy the model, and share its plans with: trt-build push {spec.model} --remote FOLDER",
-            )
-        engines = api.ensure(spec, cache_dir, on_event=listener, build=not no_build)
-        weights = needs_weights(engines) if weights_if_needed else not no_weights
-        folder = write_bundle(engines, out, weights=weights, on_event=listener)
-    parts = {
-        part: {"key": engine.key, "path": folder / f"{part}.plan", "status": engine.status}
-        for part, engine in engines.items()
-    }
+        if index := stock_pipeline_index(spec, Reporter(listener)):
+            if no_weights:
+                raise InputError(f"{spec.model} runs on block plans, which hold no weights.", "Leave out --no-weights.")
+            parts = _bundle_blocks(spec, index, folder, EngineCache(cache_dir), not no_build, Reporter(listener))
+        else:
+            engines = api.ensure(spec, cache_dir, on_event=listener, build=not no_build)
+            weights = needs_weights(engines) if weights_if_needed else not no_weights
+            write_bundle(engines, folder, weights=weights, on_event=listener)
+            parts = {part: _bundled(engine, folder / f"{part}.plan") for part, engine in engines.items()}
     print_result(as_json, {"bundle": folder, "engines": parts}, folder)
+
+
+def _bundle_blocks(
+    spec: Spec, index: PipelineIndex, folder: Path, cache: EngineCache, build: bool, report: Reporter
+) -> dict[str, Any]:
+    spec, store = with_bundle(spec, cache.store)
+    found = cache.prebuild(spec, report)
+    check_has_weights(spec, index, report)
+    engines = ensure_blocks(store, spec, found.jobs, build, report)
+    write_block_bundle(spec, index, store, found, folder, report)
+    blobs = Store(folder / CACHE_FOLDER).blobs
+    return {part: _bundled(engine, blobs / engine.path.name) for part, engine in engines.items()}
+
+
+def _bundled(engine: Engine, path: Path) -> dict[str, Any]:
+    return {"key": engine.key, "path": path, "status": engine.status}
 
 
 @click.command()
@@ -112,13 +127,14 @@ def push(
     pusher = Pusher(spec, sign_key, force)  # Making one checks the remote and the key, before anything is built.
     local_spec = portable_spec(dataclasses.replace(spec, remote=None))
     with progress() as listener:
-        store, report = Store(cache_dir), Reporter(listener)
+        cache, report = EngineCache(cache_dir), Reporter(listener)
         if gets_block_plans(spec, blocks, report):
-            jobs = rehearsal_of(local_spec, store, report).jobs
-            from engine_builder.pipelines.blocks.jobs import ensure_blocks
-
+            local_spec, store = with_bundle(local_spec, cache.store)
+            jobs, _, entries = cache.prebuild(local_spec, report)
             ensure_blocks(store, local_spec, jobs, not no_build, report)
             was_pushed = pusher.push_plans(store, jobs, report)
+            for key in entries:
+                pusher.push_entry(store, key, report, key.kind)
         else:
             api.ensure(local_spec, cache_dir, on_event=listener, build=not no_build)
             was_pushed = api.push(spec, cache_dir, sign_key=sign_key, force=force, on_event=listener)
@@ -144,7 +160,7 @@ def pull(options: dict[str, Any], blocks: bool, cache_dir: str | None, as_json: 
         return run_matrix(options, Actions(build=False, pull=True), cache_dir, as_json, names=names)
     spec = Spec(**options)
     with progress() as listener:
-        engines = ensure_either_kind(spec, blocks, cache_dir, False, listener)
+        engines = EngineCache(cache_dir).ensure_plans(spec, Reporter(listener), False, blocks)
     print_engines(engines, as_json)
     return 0
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine_builder import api
+from engine_builder.cache.block_bundle import is_block_bundle
 from engine_builder.cache.bundle_index import is_bundle
 from engine_builder.cache.inventory import inventory
 from engine_builder.cache.store import Store
@@ -50,7 +51,7 @@ def verify(
     With MODEL and --numerics, it runs each part and compares the outputs with torch's.
     """
     has_only_model = options.keys() == {"model"} and not numerics and not repair
-    if has_only_model and is_bundle(options["model"]):
+    if has_only_model and (is_bundle(options["model"]) or is_block_bundle(options["model"])):
         return _verify_bundle(options["model"], as_json)
     checks_cache = "model" not in options and not numerics
     checks_numerics = "model" in options and numerics and not repair

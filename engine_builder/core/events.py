@@ -1,7 +1,8 @@
 """Events and reporters, through which slow work reports its progress and learns that it should stop."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal, Protocol
 
 import msgspec
@@ -67,3 +68,22 @@ SILENT = Reporter()
 """This reports no progress, but still gives warnings through Python's ``warnings``."""
 DISCARD = Reporter(lambda event: None)
 """This drops warnings too, for work whose warnings are given elsewhere."""
+
+
+class Relay:
+    """Send events to a reporter that can be changed, for objects that outlive the request that made them."""
+
+    def __init__(self, default: Reporter) -> None:
+        self._current = default
+        self.report = Reporter(lambda event: self._current.send(event), cancel=self)
+
+    def is_set(self) -> bool:
+        return self._current.cancel is not None and self._current.cancel.is_set()
+
+    @contextlib.contextmanager
+    def to(self, reporter: Reporter) -> Iterator[None]:
+        before, self._current = self._current, reporter
+        try:
+            yield
+        finally:
+            self._current = before

@@ -9,7 +9,7 @@ from diffusers import FluxTransformer2DModel
 
 from engine_builder.cache.store import Store
 from engine_builder.core.errors import Error
-from engine_builder.core.events import Reporter
+from engine_builder.core.events import Relay, Reporter
 from engine_builder.models.spec import Spec
 from engine_builder.pipelines.blocks.acceleration import Acceleration
 from engine_builder.pipelines.blocks.plans import Plans
@@ -31,7 +31,7 @@ def try_blocks(report: Reporter, runtime: str, spec: Spec, cache: Path) -> tuple
     # A block this small may well be faster in torch, and the point is to run its plan.
     plans = Plans(spec, Store(cache), runtime, "build", report, insist=True)
     errors = []
-    with Acceleration({"transformer": model}, spec, plans, report) as acceleration:
+    with Acceleration({"transformer": model}, spec, plans, Relay(report)) as acceleration:
         for size in _SIZES:
             inputs = _inputs(stock, *size, device)
             ours, theirs = (each(**inputs).sample.float() for each in (model, stock))

@@ -85,6 +85,7 @@ def inspect_blocks(
     calls: Sequence["StepCall"], spec: Spec, target: Target, store: Store, card: Card, report: Reporter, attention: str
 ) -> Inspected:
     """Inspect the plans of one step's blocks, each in the form that this card would try first."""
+    from engine_builder.graphs.capture.eager_work import with_eager_work
     from engine_builder.pipelines.blocks.forms import forms_of
     from engine_builder.pipelines.blocks.jobs import block_jobs, numbered
     from engine_builder.pipelines.blocks.prediction import BlockWork
@@ -95,7 +96,8 @@ def inspect_blocks(
     between = host = PredictedTime()
     arithmetics: set[str] = set()
     for each in calls:
-        work = BlockWork(each.call, each.capture, each.axes, attention)
+        counted = with_eager_work(each.call, each.capture, each.axes)
+        work = BlockWork(each.call, counted, each.axes, attention)
         form = work.fastest(forms_of(each.capture, each.call, each.axes, card), card)
         for job in block_jobs(each.name, form, each.axes, spec, target):
             shape = {axis: each.axes[axis] for axis in job.profiles[0]}
@@ -104,9 +106,7 @@ def inspect_blocks(
             layer_counts.append(each.layers)
         between += work.between_plans(card) * each.layers
         # A host that has not been asked for 8 bits runs in 16.
-        stock = (
-            BlockWork(each.call._replace(formats={}), each.capture, each.axes, attention) if spec.precision else work
-        )
+        stock = BlockWork(each.call._replace(formats={}), counted, each.axes, attention) if spec.precision else work
         host += stock.in_the_host(card) * each.layers
         arithmetics |= form.arithmetics
     inspections = inspect_jobs(jobs, store, card, report)

@@ -2,15 +2,17 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from engine_builder.core.events import SILENT, Event, Reporter
+from engine_builder.cache.store import Store
+from engine_builder.core.events import DISCARD, Event, Relay, Reporter
 from engine_builder.generation.context import Context
 from engine_builder.models.spec import Spec
 from engine_builder.pipelines.blocks.acceleration import Acceleration
 from engine_builder.pipelines.blocks.jobs import numbered
+from engine_builder.pipelines.blocks.loading import OnMiss
 from engine_builder.pipelines.blocks.plans import Plans
 from engine_builder.runtime.device import Device
 
@@ -18,45 +20,33 @@ from engine_builder.runtime.device import Device
 class BlockPlans:
     """The block plans of one loaded model. They outlive a request, while a reporter belongs to one."""
 
-    def __init__(self, spec: Spec, context: Context) -> None:
+    def __init__(self, spec: Spec, context: Context, store: Store | None = None) -> None:
         self.spec = spec
         self.runtime = context.runtime
         self.gpu = spec.device if self.runtime == "tensorrt" else None
         self._gpu_device = None if self.gpu is None else Device(self.gpu)
         self.device = self._gpu_device.torch if self._gpu_device else torch.device("cpu")
-        self._store = context.cache.store
+        self._store = store or context.cache.store
         self._build = context.build
         self._acceleration: Acceleration | None = None
         self._denoisers: list[torch.nn.Module] = []
-        self._warned: Sequence[Reporter] = ()
-        self._progress = SILENT
+        self._relay = Relay(DISCARD)
 
     def accelerate(self, denoisers: dict[str, torch.nn.Module], insist: bool = False) -> None:
         """Do what ``accelerate`` does, with all of the spec's options. Call it before offloading is set up."""
-        report = Reporter(self._relay, cancel=self)
-        plans = Plans(self.spec, self._store, self.runtime, "build" if self._build else "raise", report, insist)
-        self._acceleration = Acceleration(denoisers, self.spec, plans, report)
+        on_miss: OnMiss = "build" if self._build else "raise"
+        plans = Plans(self.spec, self._store, self.runtime, on_miss, self._relay.report, insist)
+        self._acceleration = Acceleration(denoisers, self.spec, plans, self._relay)
         self._denoisers = list(denoisers.values())
 
-    @contextlib.contextmanager
-    def reporting_to(self, warned: Sequence[Reporter], progress: Reporter) -> Iterator[None]:
+    def reporting_to(self, warned: Sequence[Reporter], progress: Reporter) -> contextlib.AbstractContextManager[None]:
         """Send warnings to each of ``warned``, and all other events to ``progress``, which can also cancel a build."""
-        self._warned, self._progress = warned, progress
-        try:
-            yield
-        finally:
-            self._warned, self._progress = (), SILENT
 
-    def is_set(self) -> bool:
-        """Say whether the running request has been cancelled. This makes the object a ``CancelFlag``."""
-        return self._progress.cancel is not None and self._progress.cancel.is_set()
-
-    def _relay(self, event: Event) -> None:
-        if event.kind != "warning":
-            self._progress.send(event)
-        else:
-            for report in self._warned:
+        def send(event: Event) -> None:
+            for report in warned if event.kind == "warning" else [progress]:
                 report.send(event)
+
+        return self._relay.to(Reporter(send, progress.cancel))
 
     def keys(self) -> dict[str, str]:
         """Return the key of each plan that has run, by the name of its kind of block."""

@@ -30,7 +30,7 @@ class LoadedStock(LoadedModel):
         assert isinstance(model, StockModel)
         super().__init__(model, placement)
         context = model.context
-        self.block_plans = BlockPlans(model.spec, context)
+        self.block_plans = BlockPlans(model.spec, context, model.store)
         model.read_ahead()
         self.pipe, stored = load_pipeline(model.index, stock_float_type(model.spec), context.report)
         self._loras: PipelineLoras | None = PipelineLoras(self.pipe, stored, str(model.spec.model))

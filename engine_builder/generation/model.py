@@ -118,6 +118,9 @@ class OpenedModel(ABC):
     def read_ahead(self) -> None:
         """Download and digest whatever a later step would otherwise have to wait for."""
 
+    def ensure_usual_plans(self) -> None:  # noqa: B027
+        """Get the plans that would otherwise be captured or built during some later request."""
+
     @abstractmethod
     def load_key(self, placement: Placement) -> Hashable:
         """Models that have the same key may share one ``LoadedModel``."""

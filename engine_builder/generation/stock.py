@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+from engine_builder.cache.block_bundle import is_block_bundle, with_bundle
 from engine_builder.core.errors import InputError
 from engine_builder.core.files import FileState, absolute, read_json
 from engine_builder.generation.context import Context
@@ -27,7 +28,9 @@ from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, Pipeli
 from engine_builder.models.families.prompts import PLAIN_SYNTAX, PromptSyntax
 from engine_builder.models.families.settings import SCHEDULER, Settings
 from engine_builder.models.options.sizes import Size
-from engine_builder.plans.target import stock_float_type
+from engine_builder.pipelines.blocks.jobs import ensure_blocks
+from engine_builder.plans.fit import check_plan_runs_on, gpu_to_run_on
+from engine_builder.plans.target import choose_target, stock_float_type
 from engine_builder.runtime.memory_verdict import MemoryEstimate
 from engine_builder.weights.files import read_index
 
@@ -41,6 +44,9 @@ class StockModel(OpenedModel):
 
     def __init__(self, options: dict[str, Any], context: Context, index: PipelineIndex) -> None:
         super().__init__(options, context)
+        self.spec, self.store = with_bundle(self.spec, context.cache.store)
+        if is_block_bundle(self.spec.model) and context.runtime == "tensorrt":
+            check_plan_runs_on(choose_target(self.spec), gpu_to_run_on(self.spec.device), any_driver=True)
         self.index = index
         self.signature = read_signature(index)
         check_draws_images(self.signature, str(self.spec.model))
@@ -157,6 +163,15 @@ class StockModel(OpenedModel):
 
     def read_ahead(self) -> None:
         fetch_pipeline_weights(self.spec, self.index, self.context.report)
+
+    def ensure_usual_plans(self) -> None:
+        spec, report = dataclasses.replace(self.spec, loras=()), self.context.report
+        try:
+            jobs = self.context.cache.prebuild(spec, report).jobs
+        except InputError as error:  # The pipeline may yet run with a request's own arguments.
+            report.warn(f"Some requests may wait for a build. {error}")
+        else:
+            ensure_blocks(self.store, spec, jobs, self.context.build, report)
 
     def _files(self) -> tuple[Path, frozenset[tuple[Path, FileState]]]:
         folder = self.index.folder

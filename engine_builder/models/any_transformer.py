@@ -40,6 +40,18 @@ def stock_pipeline_index(spec: Spec, report: Reporter) -> PipelineIndex | None:
     return _fetch_pipeline_index(spec, report) if index and needs_stock_pipeline(index) else None
 
 
+def gets_block_plans(spec: Spec, blocks: bool, report: Reporter) -> bool:
+    """``blocks`` says whether the user has asked for them."""
+    return blocks or stock_pipeline_index(spec, report) is not None
+
+
+def is_known_to_get_block_plans(spec: Spec) -> bool:
+    """Say so without the network. Of a Hub model whose configs are not here, nothing is known."""
+    index = local_pipeline_index(spec)
+    is_here = index is not None and (_has_configs(index) or not isinstance(locate(spec.identity), Repository))
+    return index is not None and is_here and needs_stock_pipeline(index)
+
+
 def needs_stock_pipeline(index: PipelineIndex) -> bool:
     """Say whether the pipeline has a transformer of no named family, or a variant of one, such as FLUX Fill."""
     class_names = {component.name for component in index.transformers.values()}

@@ -368,7 +368,7 @@ def _rtx_target(capabilities: tuple[str, ...]) -> Target:
     return Target(backend="rtx", version=require_builder("rtx").version, capabilities=capabilities)
 
 
-def stock_float_type(spec: Spec) -> str:
+def stock_float_type(spec: Spec, target: Target | None = None) -> str:
     """Return the type in which a stock pipeline is loaded, and so in which its plans are built ahead."""
-    default = "fp16" if "sm75" in choose_target(spec).capabilities else "bf16"
+    default = "fp16" if "sm75" in (target or choose_target(spec)).capabilities else "bf16"
     return split_precision(spec.precision).float_type or default

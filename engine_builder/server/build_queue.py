@@ -6,18 +6,18 @@ import threading
 import time
 import traceback
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from engine_builder import api
 from engine_builder.api import EngineCache
 from engine_builder.cache.hints import HintFile
 from engine_builder.cache.store import Key, Store, digest_of
 from engine_builder.core.errors import BuildError, CacheMissError, CancelledError, Error, UnsupportedSystemError
-from engine_builder.core.events import SILENT
+from engine_builder.core.events import SILENT, Reporter
 from engine_builder.models.spec import Spec
-from engine_builder.pipelines.engines import Engines
+from engine_builder.plans.plan import Engine
 from engine_builder.server.build_state import Build
 from engine_builder.server.configuration import Configuration
 from engine_builder.server.errors import BusyError, StoppingError
@@ -60,7 +60,7 @@ class BuildQueue:
         if existing and existing.active and not existing.cancel.is_set():
             self._metrics.misses.inc()
             return existing
-        engines = EngineCache(self._config.cache_dir).find(spec, SILENT, accept_earlier=self._config.no_build)
+        engines = EngineCache(self._config.cache_dir).find_plans(spec, SILENT, accept_earlier=self._config.no_build)
         if engines:
             self._metrics.hits.inc()
         else:
@@ -94,7 +94,8 @@ class BuildQueue:
             return None
         build = Build(build_id)
         try:
-            engines = api.find(admit_request(json.loads(stored_request), self._config), self._config.cache_dir)
+            spec = admit_request(json.loads(stored_request), self._config)
+            engines = EngineCache(self._config.cache_dir).find_plans(spec, SILENT)
         except Error as error:
             build.end(error)
         else:
@@ -165,17 +166,17 @@ class BuildQueue:
         self._end(build, outcome)
         self._log_outcome(build, spec, total_seconds)
 
-    def _try_to_build(self, build: Build, spec: Spec) -> Engines | Error:
+    def _try_to_build(self, build: Build, spec: Spec) -> Mapping[str, Engine] | Error:
         """Return the engines or the error. Nothing is raised, as a build that never ended would hold its clients."""
         try:
-            return api.ensure(spec, self._config.cache_dir, on_event=build.record, cancel=build.cancel)
+            return EngineCache(self._config.cache_dir).ensure_plans(spec, Reporter(build.record, build.cancel))
         except Error as error:
             return error
         except Exception as error:
             self._config.log({"build": build.id, "traceback": traceback.format_exc()})
             return BuildError(f"{type(error).__name__}: {error}")
 
-    def _end(self, build: Build, outcome: Engines | Error) -> None:
+    def _end(self, build: Build, outcome: Mapping[str, Engine] | Error) -> None:
         build.end(outcome)
         self._metrics.builds.labels(build.status).inc()
 

@@ -1,12 +1,13 @@
 """The state of one build, as its clients see it."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from engine_builder.cache.listing import engine_json
 from engine_builder.core.errors import CancelledError, Error
 from engine_builder.core.events import Event
-from engine_builder.pipelines.engines import Engines
+from engine_builder.plans.plan import Engine
 from engine_builder.server.operation import Operation
 
 
@@ -31,7 +32,7 @@ class Build(Operation):
             self.stage_seconds[stage] = now - self._started_at[stage]
         super().record(event)
 
-    def end(self, outcome: Engines | Error) -> None:
+    def end(self, outcome: Mapping[str, Engine] | Error) -> None:
         """Record the build's engines or its error, and set the final status."""
         if isinstance(outcome, Error):
             self.error = outcome.without_traceback()

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine_builder.builder.matrix.scan import ScannedFile, identify_path, model_paths_in
 from engine_builder.cache.lookup import plan_from_manifest
 from engine_builder.cache.store import DamageError, Store
 from engine_builder.core.errors import Error
@@ -17,6 +16,7 @@ from engine_builder.core.files import FileState, Memo
 from engine_builder.generation.family import FamilyModel, tuned_size
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.signature import check_draws_images, read_signature
+from engine_builder.matrix.scan import ScannedFile, identify_path, model_paths_in
 from engine_builder.models.checkpoints.pipeline_index import read_pipeline_index
 from engine_builder.models.families.identity import Model
 from engine_builder.models.families.registry import FAMILIES

@@ -253,7 +253,8 @@ class GenerationQueue:
                 request.result.set_result(result)
 
     def _warm_up(self, request: GenerationRequest) -> None:
-        """Load a model. Block plans are found or built only as they are called, so such a model also draws once."""
+        """Load a model. Block plans are loaded only as they are called, so such a model also draws once."""
+        request.model.ensure_usual_plans()
         if self._load([request]).block_plans:
             self._draw([request])
 

@@ -36,13 +36,14 @@ def count_traffic(table, work):
         table.row(f"FLUX.1: {field}, against the whole plan", total, whole[field], unit, target)
 
 
-def rehearse(name):
+def rehearse(name, cache):
     """Return the jobs of a model at its published size, for one image of 1024 px and 512 tokens."""
     import diffusers
     import torch
     from accelerate import init_empty_weights
 
     import engine_builder as eb
+    from engine_builder.cache.store import Store
     from engine_builder.core.events import SILENT
     from engine_builder.pipelines.blocks.rehearsal import Rehearsal
     from engine_builder.pipelines.blocks.weightless import fill_with_zeros
@@ -53,7 +54,9 @@ def rehearse(name):
     with init_empty_weights():
         model = getattr(diffusers, denoiser.class_name)(**denoiser.full)
     spec = eb.Spec(name, gpu="sm89")
-    rehearsal = Rehearsal({name: fill_with_zeros(model, torch.bfloat16)}, spec, choose_target(spec), SILENT)
+    rehearsal = Rehearsal(
+        {name: fill_with_zeros(model, torch.bfloat16)}, spec, choose_target(spec), Store(cache), SILENT
+    )
     rehearsal.run(lambda: predict(name, model, Size(1, 64, 64, prompt=512), dtype=torch.bfloat16))
     return rehearsal.jobs
 
@@ -86,7 +89,7 @@ def compile_alone(folder):
 def count_models(table, work, names):
     for name in names:
         counts = []
-        for job in rehearse(name):
+        for job in rehearse(name, work / "captures"):
             (work / "job").write_bytes(pickle.dumps(job))
             memory = measure(sys.executable, "-m", __spec__.name, "--compile", work)["memory"]
             counts.append(pickle.loads((work / "counts").read_bytes()) | {"memory": memory})

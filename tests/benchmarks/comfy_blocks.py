@@ -70,13 +70,13 @@ def measure(name, checkout):
     from idle_gpu import idle_gpu
 
     hardware = run.Hardware(torch.device("cpu"), torch.bfloat16, frozenset({"int8", "fp8", "nvfp4"}))
-    options, captures, spec = run.OptionFilter(), Captures("block", DISCARD), Spec("block", gpu="sm120")
+    options, spec = run.OptionFilter(), Spec("block", gpu="sm120")
     blocks = [run.ComfyBlock(make_block(name), hardware, options) for _ in range(2)]
     with idle_gpu("sm120"):
         plans = Plans(spec, Store(None), "tensorrt", "build", DISCARD, insist=True)
         shared = types.SimpleNamespace(progress=BuildProgress())
         sampling = types.SimpleNamespace(shared=shared, node_settings=NodeSettings(), show_progress=lambda: None)
-        kind = Kind("", captures, plans, run._CAPTURE_LOCK, DISCARD)
+        kind = Kind("", Captures("block", plans.stored_captures, DISCARD), plans, run._CAPTURE_LOCK, DISCARD)
         layers = [run._ComfyLayer(block, kind, sampling) for block in blocks]
         call, samples = arguments(2, 2), []
         for layer in layers * 2500:  # The layers take turns, so every weight is bound anew.

@@ -15,6 +15,7 @@ from engine_builder.cache.store import Store
 from engine_builder.core.events import SILENT
 from engine_builder.diagnostics.step_prediction import inspect_blocks
 from engine_builder.graphs.capture.capture import capture
+from engine_builder.graphs.capture.eager_work import with_eager_work
 from engine_builder.pipelines.blocks.forms import forms_of
 from engine_builder.pipelines.blocks.prediction import BlockWork
 from engine_builder.pipelines.blocks.rehearsal import StepCall
@@ -59,7 +60,7 @@ def measure(host, name, settings, card, store, dtype=torch.bfloat16):
         spec = eb.Spec(name, gpu=card.capability, precision=precision)
         each = StepCall("block", with_setting(host, setting, call, captured), captured, axes, layers=1)
         parts, step = inspect_blocks([each], spec, choose_target(spec), store, card, SILENT, attention)
-        work = BlockWork(each.call, captured, axes, attention)
+        work = BlockWork(each.call, with_eager_work(call, captured, axes), axes, attention)
         estimate = work.on_plans(work.fastest(forms_of(captured, each.call, axes, card), card), card)
         target = targets[name in VIDEO]
         is_missed = target is not None and step.speedup < target

@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 from engine_builder import InputError
-from engine_builder.builder.matrix.combinations import expand_matrix
 from engine_builder.cache.inventory import inventory
 from engine_builder.cli.recipe import read_recipe
+from engine_builder.matrix.combinations import expand_matrix
 from tests.support.command import run, run_json
 from tests.support.models import weights_path
 

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from engine_builder import Spec
-from engine_builder.builder.matrix.combinations import Combination
 from engine_builder.cache.inventory import inventory
 from engine_builder.cache.store import Store
+from engine_builder.matrix.combinations import Combination
 from engine_builder.plans.target import PORTABLE_GPUS
 from tests.doubles.machine import ADA, HOPPER
 from tests.support.command import run, run_json, run_process, start
@@ -122,7 +122,7 @@ def test_a_tensorrt_part_goes_to_its_gpu_type_and_the_worker_detects_the_target(
 
 
 def test_with_no_target_a_workers_own_gpu_does_not_change_the_plan(machine):
-    from engine_builder.builder.matrix import ray_cluster, ray_tasks
+    from engine_builder.matrix import ray_cluster, ray_tasks
 
     machine.set(gpus=[HOPPER])
     assert ray_tasks.find_target(ray_cluster.for_workers(Combination(Spec("sd15"))).spec).capabilities == PORTABLE_GPUS

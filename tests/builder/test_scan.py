@@ -10,9 +10,9 @@ from diffusers import T2IAdapter
 from safetensors.torch import save_file
 
 import engine_builder as eb
-from engine_builder.builder.matrix.scan import combinations_for, scan
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import no_memo
+from engine_builder.matrix.scan import combinations_for, scan
 from engine_builder.models.addons.lora_summary import plain_lora_widths
 from engine_builder.models.families.file_kinds import identify_tensors
 from engine_builder.models.families.registry import FAMILIES

@@ -10,9 +10,9 @@ from PIL import Image
 
 import engine_builder as eb
 from engine_builder.builder import resolution
-from engine_builder.builder.matrix.combinations import expand_matrix
 from engine_builder.cache import jobs
 from engine_builder.cli.recipe import read_recipe
+from engine_builder.matrix.combinations import expand_matrix
 from engine_builder.plans.target import Builder
 from tests.doubles.machine import Machine
 from tests.released.archives import BAKED_FP8, ORDER, REQUEST, SPLIT_FP8, SWAPPABLE_INT8, unpack, write_shallow_flux

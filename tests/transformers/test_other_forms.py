@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import engine_builder as eb
-from engine_builder.builder.matrix.scan import is_collection, scan
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import no_memo
+from engine_builder.matrix.scan import is_collection, scan
 from engine_builder.models.checkpoints.folder import read_architecture
 from engine_builder.models.families.registry import FAMILIES
 from engine_builder.models.open import open_checkpoint

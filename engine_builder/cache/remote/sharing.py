@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine_builder.cache.explanation import Explanation
 from engine_builder.cache.jobs import Job
-from engine_builder.cache.lookup import engine_from_manifest, lookup, lookup_any, rank_serving_plans
+from engine_builder.cache.lookup import cached_entry, engine_from_manifest, lookup, rank_serving_plans
 from engine_builder.cache.store import DamageError, Key, Manifest, Store
 from engine_builder.core.errors import (
     CacheMissError,
@@ -90,15 +90,22 @@ class Puller:
                 return engine_from_manifest(self._store, job, manifest, "pulled")
         return None
 
-    def pull_graph(self, job: Job) -> bool:
-        """Pull the job's graph, so that building its plan needs no export. Return whether the cache has the graph."""
-        key = job.graph_key
-        with contextlib.suppress(DamageError):
-            if self._store.get(key):
-                return True
-        if manifest := self._read_manifest(key.group, key.id, job.part):
-            with self._errors_as_warnings(job.part):
-                self._remote.pull(self._store, manifest, self._report, job.part)
+    def pull_entry(self, key: Key, part: str) -> bool:
+        """Pull the entry with this very key, such as a graph. Return whether the cache has it."""
+        return bool(self._store.find(key)) or self._pull(key.group, key.id, part)
+
+    def pull_group(self, key: Key, part: str) -> None:
+        """Pull the other entries of this key's group."""
+        cached = {manifest.key.id for manifest in self._store.manifests(key.group)}
+        with self._errors_as_warnings(part):
+            for key_id in [] if self._is_unreachable else self._remote.other_variants(key):
+                if key_id not in cached:
+                    self._pull(key.group, key_id, part)
+
+    def _pull(self, group: str, key_id: str, part: str) -> bool:
+        if manifest := self._read_manifest(group, key_id, part):
+            with self._errors_as_warnings(part):
+                self._remote.pull(self._store, manifest, self._report, part)
                 return True
         return False
 
@@ -160,26 +167,15 @@ class Pusher:
         """Push every job's plan and graph. Return, for each part, whether any of its plan's entry had to be sent."""
         was_sent = {}
         for job in jobs:
-            manifest = _cached_manifest(store, job)
-            if not manifest:
+            found = cached_entry(store, job)
+            if not found:
                 raise CacheMissError(f"{job.part} is not in the cache, so it cannot be pushed.")
-            self.push_graph(store, job.graph_key, report, job.part)
-            was_sent[job.part] = self._remote.push(store, manifest, self.signer, report, job.part, self._force)
+            self.push_entry(store, job.graph_key, report, job.part)
+            was_sent[job.part] = self._remote.push(*found, self.signer, report, job.part, self._force)
         return was_sent
 
-    def push_graph(self, store: Store, key: Key, report: Reporter, part: str) -> None:
-        """Push a graph, if the cache has a usable entry for it."""
+    def push_entry(self, store: Store, key: Key, report: Reporter, part: str) -> None:
+        """Push the entry with this very key, such as a graph, if the cache has a usable one."""
         with contextlib.suppress(DamageError):
-            if manifest := store.get(key):
-                self._remote.push(store, manifest, self.signer, report, part, self._force)
-
-
-def _cached_manifest(store: Store, job: Job) -> Manifest | None:
-    """Return the manifest of the cached plan that serves the job. It may lie in an earlier release's group."""
-    engine = lookup_any(store, job)
-    if engine is None:
-        return None
-    for candidate in (*job.equivalents, *job.earlier_revisions):
-        if manifest := store.read(store.entries / candidate.key.group / f"{engine.key}.json"):
-            return manifest
-    return None
+            if found := store.find(key):
+                self._remote.push(*found, self.signer, report, part, self._force)

@@ -18,6 +18,7 @@ from engine_builder.comfyui.blocks.weights import (
     is_cast_by_comfyui,
 )
 from engine_builder.core.errors import CaptureError
+from engine_builder.core.version import installed_version
 from engine_builder.graphs.capture.arguments import Flattened
 from engine_builder.graphs.capture.attention import function_name
 from engine_builder.graphs.capture.capture import BlockCall, Capture
@@ -106,6 +107,9 @@ class ComfyBlock(HostBlock):
         self._dynamic_layers = [layer for layer in layers if is_loaded_dynamically(layer)]
         return state
 
+    def _find_peft_layers(self) -> dict[torch.nn.Module, Any]:
+        return {}  # ComfyUI lends the weights, so any such layer is traced as it is.
+
     def _read_weight_forms(self) -> list[Any]:
         """ComfyUI may unload a layer in the middle of a run, and then patch it at each call."""
         forms = [None if weight is None else (type(weight), weight.dtype, weight.device) for weight in self.weights()]
@@ -124,7 +128,7 @@ class ComfyBlock(HostBlock):
             parameter_names=self.parameter_names,
             structure=call.structure,
             leaves=[leaf_form(leaf) for leaf in call.leaves],
-            tracing=_TRACING,
+            tracing=_TRACING._replace(lender=self._options, version=str(installed_version("comfy-kitchen"))),
             allows_int8=self._hardware.allows_int8,
         )
 

@@ -28,6 +28,7 @@ class OptionFilter:
         """The options of the call that is under way, and its attention if it is given one."""
         self.reduced: dict[str, Any] = {}
         attention = attention_argument(self.lent)
+        self.host_values = (attention, HostValue(self.lent, OPTIONS))
         self.attention = Intercepted(attention, lambda *args, **kwargs: attention.read()(*args, **kwargs))
         """A block is traced with this in place of the attention that it is given."""
         self._reads_value: dict[str, bool] = {}
@@ -62,9 +63,21 @@ class OptionFilter:
         reduced: TracedOptions = self._class(self.reduced)
         return reduced
 
+    def learned(self) -> Any:
+        return self._reads_value, sorted(self._patch_points)
+
+    def recall(self, learned: Any) -> None:
+        reads_value, patch_points = learned
+        for key, is_read in reads_value.items():
+            self.note_read(key, is_read)
+        for point in patch_points:
+            if point not in self._patch_points:
+                self.note_patch_point(point)
+
     def note_read(self, key: str, reads_value: bool) -> None:
         if key not in self._reads_value or reads_value > self._reads_value[key]:
-            self._reads_value[key] = reads_value
+            # The order is part of a call's structure, and must not depend on that of learning.
+            self._reads_value = dict(sorted((self._reads_value | {key: reads_value}).items()))
             if key in self.real_options:
                 raise OptionWasLeftOut
 

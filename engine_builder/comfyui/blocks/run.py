@@ -46,7 +46,8 @@ class _ModelPlans:
         self._captures: dict[type, Captures] = {}
 
     def captures_of(self, block_class: type) -> Captures:
-        return self._captures.setdefault(block_class, Captures(block_class.__name__, self._report))
+        new = Captures(block_class.__name__, self.plans.stored_captures, self._report)
+        return self._captures.setdefault(block_class, new)
 
 
 _plans_by_model: weakref.WeakKeyDictionary[Any, dict[torch.device, _ModelPlans]] = weakref.WeakKeyDictionary()

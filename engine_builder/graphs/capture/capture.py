@@ -1,6 +1,6 @@
 """Capture one call of a block: trace it, translate it, and describe the calls that its steps can serve."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from engine_builder.graphs.capture.reading import Reads
 from engine_builder.graphs.capture.shape_rules import ShapeRules
 from engine_builder.graphs.capture.steps import Attention, Call, Linear, Piece, Step
 from engine_builder.graphs.capture.tracing import Effects, LeafForm, TensorForm, Trace, Tracing, trace
+from engine_builder.plans.roofline import Work
 from engine_builder.weights.layer_format import LayerFormat
 
 LORA_SCALES = "lora_scales"
@@ -36,6 +37,17 @@ class BlockCall(NamedTuple):
     tracing: Tracing = Tracing()
     allows_int8: bool = False
     """Whether the user has asked for INT8 products on weights that are held in another type."""
+    lora_ranks: Mapping[str, int] = {}
+    """The rank of the LoRAs that are merged into a weight at each call, by the weight's name."""
+    widened: Collection[str] = ()
+    """The weights that are held in 8 bits, and turned into floats at each call."""
+
+
+class EagerWork(NamedTuple):
+    """The kernels that torch runs for a block at some lengths, apart from the products of ``Capture.linears``."""
+
+    axes: dict[str, int]
+    kernels: list[Work]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +72,7 @@ class Capture:
     """The capture stands for a layer only while a ``Reading`` of it has these values."""
     held: list[int]
     """The places in ``Reading.tensors`` of its last inputs."""
+    eager_work: EagerWork | None = None
 
     @property
     def pieces(self) -> list[Piece]:

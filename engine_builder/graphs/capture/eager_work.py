@@ -1,7 +1,8 @@
 """List the kernels that eager torch would run for some code, by running it on tensors that have no values."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 from engine_builder.core.events import SILENT
 from engine_builder.graphs.capture.arguments import Flattened, unflatten
 from engine_builder.graphs.capture.attention import AttentionFunction, intercepting
-from engine_builder.graphs.capture.capture import BlockCall, new_reads
+from engine_builder.graphs.capture.capture import BlockCall, Capture, EagerWork, new_reads
+from engine_builder.graphs.capture.lengths import evaluate
 from engine_builder.graphs.capture.module_state import weight_name
 from engine_builder.graphs.capture.observer import Observer
 from engine_builder.graphs.capture.stand_in import StandIn
@@ -101,7 +103,37 @@ def count_kernels(run: Callable[[], object]) -> list[Work]:
     return operators.kernels
 
 
-def count_block_kernels(call: BlockCall, left_out: Collection[str]) -> list[Work]:
+def with_eager_work(call: BlockCall, capture: Capture, axes: Mapping[str, int]) -> Capture:
+    """Return the capture with the kernels of this call."""
+    try:
+        kernels = _count_block_kernels(call, capture.linears)
+    except Exception:  # The block's own code runs. Its layers alone still give a prediction.
+        kernels = []
+    return dataclasses.replace(capture, eager_work=EagerWork(dict(axes), kernels))
+
+
+def eager_kernels(capture: Capture, axes: Mapping[str, int]) -> list[Work]:
+    """Scale the kernels that were counted once to other lengths, so that a new size runs none of the block's code."""
+    if capture.eager_work is None:
+        return []
+
+    def sizes(axes: Mapping[str, int]) -> tuple[int, int]:
+        scores = (math.prod(each.shape) * each.keys for each, _ in capture.attention_calls)
+        return capture.shape_rules.written_bytes(axes), sum(int(evaluate(each, axes)) for each in scores)
+
+    glue, attention = (
+        now / max(1, then) for now, then in zip(sizes(axes), sizes(capture.eager_work.axes), strict=True)
+    )
+    return [
+        work._replace(
+            bytes=round(work.bytes * glue),
+            operations=round(work.operations * (attention if work.kind == "attention" else glue)),
+        )
+        for work in capture.eager_work.kernels
+    ]
+
+
+def _count_block_kernels(call: BlockCall, left_out: Collection[str]) -> list[Work]:
     """Return the kernels of a block's call, apart from the products with the weights that are named."""
     operators = _Operators()
 

@@ -28,7 +28,7 @@ def only_computes(module_name: str) -> bool:
     """Say whether a module's functions can be trusted to depend on their arguments alone."""
     if module_name.startswith(_WATCHED_PARTS) and module_name != "torch.nn.modules.module":
         return False
-    return _package(module_name) in _COMPUTING | _MUTED
+    return _package(module_name) in _COMPUTING | _MUTED or module_name.startswith("namedtuple_")
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Describe what a module is made of: its submodules, their hooks, and the places of their weights."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +24,15 @@ class Slot(NamedTuple):
 class ModuleState:
     """A module's submodules and the places of their weights, at one moment."""
 
-    def __init__(self, module: torch.nn.Module, ignored_attributes: frozenset[str] = frozenset()) -> None:
-        self.modules: dict[str, torch.nn.Module] = dict(module.named_modules(remove_duplicate=False))
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        ignored_attributes: frozenset[str] = frozenset(),
+        unwrapped: Mapping[Any, torch.nn.Module] | None = None,
+    ) -> None:
+        """``unwrapped`` has the layer that is described in place of each wrapper that is to be left out."""
+        self.unwrapped = unwrapped or {}
+        self.modules = dict(self._walk("", module))
         self.weights: list[Slot] = []
         self.lora_scales: list[Slot] = []
         self.hidden_attributes = _TORCH_ATTRIBUTES | HOOK_ATTRIBUTES | ignored_attributes
@@ -38,6 +46,12 @@ class ModuleState:
             tuple((slot.path, slot.key) for slot in (*self.weights, *self.lora_scales)),
         )
         """Two modules with equal skeletons differ only in their settings and their weights."""
+
+    def _walk(self, path: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+        yield path, module
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from self._walk(f"{path}.{name}" if path else name, self.unwrapped.get(child, child))
 
     def _describe(self, path: str, module: torch.nn.Module) -> None:
         attributes, watch = vars(module), self.watch

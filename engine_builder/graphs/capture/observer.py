@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from engine_builder.core.errors import CaptureError
+from engine_builder.graphs.capture.fingerprint import code_digest
 from engine_builder.graphs.capture.libraries import is_muted, only_computes
 from engine_builder.graphs.capture.module_state import TORCH_HOOKS, ModuleState
 from engine_builder.graphs.capture.reading import Reading, Reads
@@ -139,6 +140,7 @@ class Observer:
         self._before = Snapshot()
         self._before.add(self._reading.watch)
         self._is_out_of_date = False
+        self._codes: dict[int, types.CodeType] = {}
         self._stores: set[str] = set()
         self._muting_frame: types.FrameType | None = None
         self._paths: Mapping[int, str] = {}
@@ -190,8 +192,9 @@ class Observer:
             self._muting_frame, frame.f_trace_lines = frame, False
             return self._on_muted_event
         is_followed = not only_computes(module_name)
-        if id(code) not in self.reads.codes:
-            self.reads.codes[id(code)] = code
+        if id(code) not in self._codes:
+            self._codes[id(code)] = code
+            self.reads.codes.add(code_digest(code))
             self._is_out_of_date |= is_followed
             if is_followed:
                 self.reads.names.add(code.co_name)

@@ -96,7 +96,8 @@ def _write_call(
         tensors, numbers, _, position = node.args
         cut = traced.cuts[position]  # type: ignore[index]
         value = node.meta["val"]
-        attention = Attention(cut.function, position, value.dtype, lengths.shape_of(value))  # type: ignore[arg-type]
+        shape, keys = lengths.shape_of(value), lengths.of(cut.keys)
+        attention = Attention(cut.function, position, value.dtype, shape, keys)  # type: ignore[arg-type]
         leaves = cut.leaves(iter(tensors), iter(numbers))  # type: ignore[arg-type]
         return Call(attention, cut.structure, list(map(as_leaf, leaves)), registers[node])
     _check_runs_alone(node)

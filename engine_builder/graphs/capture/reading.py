@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 
+from engine_builder.graphs.capture.fingerprint import Identical, code_digest
 from engine_builder.graphs.capture.libraries import builtin_only_computes, has_hidden_state, only_computes
 from engine_builder.graphs.capture.module_state import TORCH_HOOKS, ModuleState
 from engine_builder.graphs.capture.watch import ABSENT, Watch
@@ -63,8 +64,8 @@ class Reads:
     looked_up_anew: Collection[tuple[int, str]]
     """The attention functions, each by the ``id`` of its namespace and by its name."""
     unwatched_functions: Collection[tuple[str, str]]
-    codes: dict[int, types.CodeType] = field(default_factory=dict)
-    """The code that has run, by its ``id``."""
+    codes: set[str] = field(default_factory=set)
+    """The digest of the code of each function that has run."""
     globals: dict[tuple[int, tuple[str, ...]], dict[str, Any]] = field(default_factory=dict)
     """The namespace of each global, by its ``id`` and by a dotted name such as ``("torch", "cat")``."""
     names: set[str] = field(default_factory=lambda: set(_CALLED_UNNAMED))
@@ -220,7 +221,7 @@ class Reading:
         elif isinstance(value, (*_CONTAINERS, tuple, frozenset, types.SimpleNamespace, torch.nn.Module)):
             self._add_instance(name, value)
         elif _is_inert(value):
-            self.values.append((name, _Identical(value)))
+            self.values.append((name, Identical(value)))
         else:
             self._add_instance(name, value)
 
@@ -236,16 +237,16 @@ class Reading:
         """A method that has not run makes no difference. Nor does a slot's descriptor."""
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         if type(function) is types.FunctionType:
-            return id(function.__code__) in self._reads.codes
+            return code_digest(function.__code__) in self._reads.codes
         return not isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType)
 
     def _add_function(self, name: Any, function: types.FunctionType) -> None:
         """Each layer may have its own copy of one lambda, so a function is known by its code and what that reads."""
         code = function.__code__
-        self.values.append((name, (code, _Identical(function.__globals__))))
+        self.values.append((name, (code, Identical(function.__globals__))))
         if hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable"):
             self.obstacle = f"it calls {function.__name__}, which torch.compile has taken over"
-        if id(code) not in self._reads.codes:
+        if code_digest(code) not in self._reads.codes:
             return
         if not only_computes(function.__globals__.get("__name__", "")):
             self.watch.place(getattr, function, "__code__")
@@ -333,19 +334,6 @@ def _is_inert(value: Any) -> bool:
     if cls is object or isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType | np.ufunc):
         return True
     return only_computes(cls.__module__) and not cls.__module__.lstrip("_").startswith(_STATEFUL_MODULES)
-
-
-class _Identical:
-    """This is equal only to another that holds the very same object."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identical) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
 
 
 def _class_of(value: Any, *_: Any) -> type:

@@ -112,6 +112,11 @@ class ShapeRules:
         """Say whether TensorRT can index every tensor at these lengths."""
         return max(map(max, self._element_counts(axes))) <= MAX_TENSOR_ELEMENTS
 
+    def written_bytes(self, axes: Mapping[str, int]) -> int:
+        """Return what the pieces would write if nothing fused."""
+        pieces = zip(self.buffers, self._element_counts(axes), strict=True)
+        return sum(count * each.item_bytes for piece in pieces for each, count in zip(*piece, strict=True))
+
     def scratch_bytes(self, axes: Mapping[str, int]) -> int:
         """Estimate from above the working memory of the piece that needs the most."""
         peaks = []

@@ -20,6 +20,7 @@ class StandIn:
         self._copies = {path: by_module[id(module)] for path, module in state.modules.items()}
         self.paths = {id(twin): path for path, twin in reversed(self._copies.items())}
         """The path of each of the copy's modules, by its ``id``."""
+        by_module |= {id(wrapper): by_module[id(layer)] for wrapper, layer in state.unwrapped.items()}
         for path, module in state.modules.items():
             self._fill(self._copies[path], module, by_module)
         for slot, weight in zip(state.weights, weights, strict=True):

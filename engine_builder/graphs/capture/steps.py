@@ -64,6 +64,7 @@ class Attention(NamedTuple):
     """The number of such calls that the block's code makes before this one."""
     dtype: torch.dtype
     shape: SymbolicShape
+    keys: Length
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import Graph, Node
@@ -39,6 +39,19 @@ class TensorForm(NamedTuple):
 LeafForm = TensorForm | int
 
 
+class Lender(Protocol):
+    """A host's means of giving a block only the options that it reads, which it learns while the block is traced."""
+
+    @property
+    def host_values(self) -> Sequence[HostValue]: ...
+
+    def learned(self) -> Any:
+        """Return what has been learned so far, as plain data."""
+
+    def recall(self, learned: Any) -> None:
+        """Learn that again, as tracing would."""
+
+
 class Tracing(NamedTuple):
     """What a host has to say about the way in which its blocks are traced."""
 
@@ -48,6 +61,9 @@ class Tracing(NamedTuple):
     """This makes the context that a block's code is traced in. A host may replace its own operators there."""
     unwatched_functions: tuple[tuple[str, str], ...] = ()
     """The module and name of each of the host's functions that has no bearing on a result."""
+    lender: Lender | None = None
+    version: str = ""
+    """The version of any package whose code ``mode`` runs."""
 
 
 class Lent:
@@ -63,6 +79,8 @@ class Cut(NamedTuple):
 
     function: AttentionFunction
     structure: Structure
+    keys: Any
+    """The number of keys that each query sees."""
     kinds: list[Any]
     """For each leaf of its arguments: ``torch.Tensor``, ``torch.SymInt``, or else what stands for that leaf."""
 
@@ -147,8 +165,9 @@ def _cut_at_attention(
         call = Flattened((args, kwargs), False, lambda value: isinstance(value, torch.SymInt | torch.nn.Module | Lent))
     except CaptureError as error:
         raise CaptureError(f"it gives its attention {error}") from None
-    cuts.append(Cut(function, call.structure, list(map(kind_of, call.leaves))))
     tensors = [leaf for leaf in call.leaves if isinstance(leaf, torch.Tensor)]
+    keys = tensors[1].shape[function.token_axis(**kwargs)]
+    cuts.append(Cut(function, call.structure, keys, list(map(kind_of, call.leaves))))
     lengths = [leaf for leaf in call.leaves if isinstance(leaf, torch.SymInt)]
     _tie_lengths(*tensors)
     return _attention_operator()(tensors, lengths, list(function.result_shape(*args, **kwargs)), len(cuts) - 1)

@@ -1,5 +1,7 @@
 """``accelerate``, which puts a model's repeated blocks on plans, and the handle that it returns."""
 
+import contextlib
+import itertools
 import threading
 from collections.abc import Sequence
 from os import PathLike
@@ -7,13 +9,13 @@ from typing import Any, Self
 
 import torch
 
-from engine_builder.cache.remote.sharing import open_remote
 from engine_builder.cache.store import Store
 from engine_builder.core.diffusers_internals import loaded_from
 from engine_builder.core.errors import InputError
-from engine_builder.core.events import CancelFlag, Listener, Reporter
+from engine_builder.core.events import CancelFlag, Listener, Relay, Reporter
 from engine_builder.core.files import Folder
 from engine_builder.models.options.precision import split_precision
+from engine_builder.models.options.sizes import SizeLike, parse_size
 from engine_builder.models.options.values import check_choice
 from engine_builder.models.spec import RUNTIMES, Spec
 from engine_builder.pipelines.blocks.captures import Captures
@@ -21,7 +23,7 @@ from engine_builder.pipelines.blocks.finding import find_blocks, find_denoisers
 from engine_builder.pipelines.blocks.hooks import forward_chain, install_innermost, uninstall
 from engine_builder.pipelines.blocks.host_block import HostBlock
 from engine_builder.pipelines.blocks.kinds import Kind
-from engine_builder.pipelines.blocks.layer import Layer
+from engine_builder.pipelines.blocks.layer import Layer, preparing
 from engine_builder.pipelines.blocks.loading import OnMiss
 from engine_builder.pipelines.blocks.plans import Choice, Plans
 from engine_builder.pipelines.blocks.quantized_weight import (
@@ -31,6 +33,7 @@ from engine_builder.pipelines.blocks.quantized_weight import (
     quantize_block,
 )
 from engine_builder.pipelines.blocks.report import Report, make_report
+from engine_builder.pipelines.blocks.usual_calls import try_each, usual_calls
 from engine_builder.runtime.runner import torch_type
 
 
@@ -71,9 +74,9 @@ def accelerate(
         any_driver=any_driver,
     )
     store = Store(cache_dir)
-    report = Reporter(on_event, cancel)
+    relay = Relay(Reporter(on_event, cancel))
     on_miss: OnMiss = "build" if build else "torch"
-    return Acceleration(denoisers, spec, Plans(spec, store, runtime, on_miss, report, insist), report)
+    return Acceleration(denoisers, spec, Plans(spec, store, runtime, on_miss, relay.report, insist), relay, host)
 
 
 def _model_name(host: Any) -> str:
@@ -84,19 +87,22 @@ def _model_name(host: Any) -> str:
 class Acceleration:
     """A model whose blocks run on plans. It stays that way until ``remove``, whether or not this handle is kept."""
 
-    def __init__(self, denoisers: dict[str, torch.nn.Module], spec: Spec, plans: Plans, report: Reporter) -> None:
+    def __init__(
+        self, denoisers: dict[str, torch.nn.Module], spec: Spec, plans: Plans, relay: Relay, host: Any = None
+    ) -> None:
+        report = relay.report
         blocks = {name: find_blocks(denoiser) for name, denoiser in denoisers.items()}
         all_blocks = list(dict.fromkeys(block for found in blocks.values() for block in found))
         _check_blocks(spec, denoisers, all_blocks)
-        if spec.remote:
-            open_remote(spec)  # This checks the address and the keys now, and not in the middle of an image.
         self._plans = plans
+        self._relay = relay
+        self._host = host
         report("note", message=f"Target: {self._plans.target}")
         self._quantization = split_precision(spec.precision).quantization
         self._kinds: dict[tuple[str, type], Kind] = {}
         self._layers: dict[torch.nn.Module, Layer] = {}
         lock = threading.RLock()
-        captures = {type(block): Captures(type(block).__name__, report) for block in all_blocks}
+        captures = {cls: Captures(cls.__name__, plans.stored_captures, report) for cls in map(type, all_blocks)}
         for name, found in blocks.items():
             for block in found:
                 if block not in self._layers:  # Two denoisers may be one module.
@@ -111,6 +117,41 @@ class Acceleration:
             kind.tell(kind.outcome_of(layer, Choice(reason="its forward method has been replaced")))
         elif self._quantization:
             quantize_block(block, self._quantization)
+
+    def prepare(
+        self,
+        sizes: SizeLike | Sequence[SizeLike] = (),
+        *,
+        batch: int = 1,
+        on_event: Listener | None = None,
+        cancel: CancelFlag | None = None,
+        **arguments: Any,
+    ) -> Report:
+        """Capture, build and load the plans for these sizes, with and without guidance, and return the report.
+
+        The pipeline is called a few times, for two steps in which its blocks compute nothing. ``arguments``, such as
+        ``num_frames``, go to each call. A bare module is called once, with ``arguments`` alone. ``on_event`` and
+        ``cancel`` take the place of the handle's own until this returns.
+        """
+        if not self._layers:
+            raise InputError("This handle has been removed. Call accelerate again.")
+        calls = _calls_to_prepare(self._host, sizes, batch, arguments)
+        has_own_reporter = on_event is not None or cancel is not None
+        report = self._relay.report
+        begun = itertools.count()
+
+        def run(call: dict[str, Any]) -> None:
+            report("progress", stage="prepare", fraction=next(begun) / len(calls))
+            self._host(**call)
+
+        with self._relay.to(Reporter(on_event, cancel)) if has_own_reporter else contextlib.nullcontext():
+            report("started", stage="prepare")
+            with torch.no_grad(), preparing(self._plans):
+                errors = try_each(calls, run)
+            if len(errors) == len(calls):
+                raise errors[0]
+            report("finished", stage="prepare")
+        return self.report()
 
     def report(self) -> Report:
         """Return each kind of block, with its layers, where it runs and why, its error and its two times."""
@@ -131,6 +172,18 @@ class Acceleration:
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+def _calls_to_prepare(host: Any, sizes: Any, batch: int, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    if isinstance(host, torch.nn.Module):
+        if sizes or batch != 1 or not arguments:
+            raise InputError("A module has no image size. Give prepare the keyword arguments of one call of it.")
+        return [arguments]
+    is_one_size = isinstance(sizes, int | str) or (type(sizes) is tuple and list(map(type, sizes)) == [int, int])
+    if type(batch) is not int or batch < 1:
+        raise InputError(f"batch must be a whole number from 1 up, and not {batch!r}.")
+    parsed = [parse_size(size, "sizes") for size in ([sizes] if is_one_size else sizes)]
+    return [call | arguments for call in usual_calls(host, parsed, batch)]
 
 
 def _check_blocks(spec: Spec, denoisers: dict[str, torch.nn.Module], blocks: list[torch.nn.Module]) -> None:

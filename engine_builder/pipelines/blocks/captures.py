@@ -9,10 +9,12 @@ from engine_builder.core.errors import CaptureError
 from engine_builder.core.events import Reporter
 from engine_builder.graphs.capture.arguments import differing_argument
 from engine_builder.graphs.capture.capture import BlockCall, Capture, baked_into_graph, capture, new_reads
+from engine_builder.graphs.capture.eager_work import with_eager_work
 from engine_builder.graphs.capture.observer import DisturbedError
 from engine_builder.graphs.capture.reading import Reading, Reads
 from engine_builder.graphs.capture.shape_rules import Fit
 from engine_builder.graphs.capture.watch import Watch
+from engine_builder.pipelines.blocks.stored_captures import StoredCaptures
 
 MAX_CAPTURES = 16
 """The most graphs that are captured for one set of layers and weights, and the most attempts that may fail."""
@@ -46,8 +48,9 @@ class _Failure(NamedTuple):
 class Captures:
     """The graphs that have been captured from one class of block, and the attempts that have failed."""
 
-    def __init__(self, name: str, report: Reporter) -> None:
+    def __init__(self, name: str, stored: StoredCaptures, report: Reporter) -> None:
         self.name = name
+        self._stored = stored
         self._report = report
         self._captures: list[tuple[BlockCall, Capture]] = []
         self._failures: list[_Failure] = []
@@ -55,20 +58,20 @@ class Captures:
 
     def find_or_capture(self, call: BlockCall) -> Found:
         """Return a graph that is right for the call. Raise ``CaptureError`` if none can be had."""
-        baked = baked_into_graph(call)
-        for _, known in self._captures:
-            if known.baked == baked and (fit := self._fit(known, call)):
-                reading = Reading(call.state, known.reads)
-                if reading.values == known.values_read and not reading.obstacle:
-                    return Found(known, fit, reading)
+        if found := self._find(call, [known for _, known in self._captures]):
+            return found
         failures = [failure for failure in self._failures if failure.kind_of_call == _kind_of(call)]
         for failure in failures:
             reading = Reading(call.state, failure.reads, is_rough=True)
             if reading.values == failure.values_read or len(failures) >= MAX_CAPTURES:
                 raise NoCaptureError(failure.reason, reading.watch)
         self._check_limit(call)
+        if found := self._find_stored(call):
+            return found
+        if self._stored.pull(self.name, call) and (found := self._find_stored(call)):
+            return found
         reads = new_reads(call)
-        with self._capturing():
+        with self._capturing(call):
             try:
                 try:
                     new = capture(call, reads, self._report.check)
@@ -79,20 +82,43 @@ class Captures:
                 self._failures.append(_Failure(_kind_of(call), reads, reading.values, str(error)))
                 self._report("finished", self.name, "export")
                 raise NoCaptureError(str(error), reading.watch) from error
-        # Only the call's description is kept. Its state would keep the layers of an unloaded LoRA alive.
-        self._captures.append((call._replace(state=None), new))  # type: ignore[arg-type]
+            fit = new.shape_rules.fit(call.leaves)
+            assert fit is not None
+            new = with_eager_work(call, new, fit.axes)
+        self._keep(call, [new])
+        self._stored.save(self.name, call, new)
         self._report("finished", self.name, "export")
         return self.find_or_capture(call)
+
+    def _find(self, call: BlockCall, captures: list[Capture]) -> Found | None:
+        baked = baked_into_graph(call)
+        for known in captures:
+            if known.baked == baked and (fit := self._fit(known, call)):
+                reading = Reading(call.state, known.reads)
+                if reading.values == known.values_read and not reading.obstacle:
+                    return Found(known, fit, reading)
+        return None
+
+    def _find_stored(self, call: BlockCall) -> Found | None:
+        """All are taken at once, so that each later call gets the same one as in the process that made them."""
+        stored = self._stored.find(call, [known for _, known in self._captures])
+        self._keep(call, stored)
+        return self._find(call, stored)
+
+    def _keep(self, call: BlockCall, captures: list[Capture]) -> None:
+        """Only the call's description is kept. Its state would keep the model's layers alive."""
+        self._captures += [(call._replace(state=None), each) for each in captures]  # type: ignore[arg-type]
 
     def forget_failure(self, reason: str) -> None:
         self._failures = [failure for failure in self._failures if failure.reason != reason]
 
     @contextlib.contextmanager
-    def _capturing(self) -> Iterator[None]:
+    def _capturing(self, call: BlockCall) -> Iterator[None]:
         while not _ONE_AT_A_TIME.acquire(timeout=0.1):
             self._report.check()
         try:
-            self._report("started", self.name, "export")
+            shape = next((leaf.shape for leaf in call.leaves if not isinstance(leaf, int)), ())
+            self._report("started", self.name, "export", f"tracing a call of shape {list(shape)}")
             yield
         finally:
             _ONE_AT_A_TIME.release()

@@ -18,6 +18,7 @@ from engine_builder.graphs.capture.module_state import ModuleState, weight_name
 from engine_builder.graphs.capture.steps import Submodule
 from engine_builder.graphs.capture.tracing import PLAIN_TENSORS, LeafForm, TensorForm
 from engine_builder.pipelines.blocks.hooks import hooks_of, weight_hooks_of
+from engine_builder.pipelines.blocks.peft_layers import LoraLayer, lora_layers
 from engine_builder.pipelines.blocks.quantized_weight import QuantizedWeight
 
 Run = Callable[[Sequence[Any]], list[torch.Tensor]]
@@ -33,6 +34,11 @@ class HostBlock:
         self.module = module
         self.parameter_names = _parameter_names(type(module).forward)
         self._state: ModuleState | None = None
+        self._wrapped_state: ModuleState | None = None
+        """This has PEFT's layers too."""
+        self._peft_layers: list[LoraLayer] = []
+        self._lora_layers: dict[torch.nn.Module, LoraLayer] = {}
+        """The layers that are traced without their LoRAs, by their base layers."""
         self._holders: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._quantized_places: list[int] = []
@@ -46,7 +52,7 @@ class HostBlock:
     @property
     def streams_weights(self) -> bool:
         """Whether each call brings in weights, so that its time says little about a model that is wholly loaded."""
-        return any(hooks_of(layer) for layer in list(self.state.modules.values())[1:])
+        return any(hooks_of(layer) for layer in list(self.module.modules())[1:])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the block's own computation, inside any hooks."""
@@ -77,24 +83,44 @@ class HostBlock:
 
     def is_as_described(self) -> bool:
         """Say whether nothing but the values of its weights has changed. Its settings are watched for each capture."""
-        if self._state is None:
+        if self._wrapped_state is None:
             return False
         try:
-            return self._state.watch.is_current() and self._read_weight_forms() == self._weight_forms
+            is_current = self._wrapped_state.watch.is_current() and all(map(LoraLayer.is_current, self._peft_layers))
+            return is_current and self._read_weight_forms() == self._weight_forms
         except (AttributeError, KeyError):  # A weight has been deleted, or has been replaced by a number.
             return False
 
     def describe(self) -> None:
         self.parameter_names = _parameter_names(type(self.module).forward)
-        self._state = self._new_state()
+        self._wrapped_state = None
+        self._state = state = self._new_state()
+        peft_layers = self._find_peft_layers()
+        self._peft_layers = list(peft_layers.values())
+        plain = {wrapper: layer for wrapper, layer in peft_layers.items() if layer.is_plain(state.watch)}
+        self._lora_layers = {layer.base: layer for layer in plain.values()}
+        if plain:
+            self._state = ModuleState(self.module, unwrapped={wrapper: layer.base for wrapper, layer in plain.items()})
         self._quantized_places = []
         self._holders = [slot.holder for slot in self._state.weights]
         self._keys = [slot.key for slot in self._state.weights]
         self._quantized_places = [place for place, each in enumerate(self.weights()) if type(each) is QuantizedWeight]
         self._weight_forms = self._read_weight_forms()
+        self._wrapped_state = state
 
     def _new_state(self) -> ModuleState:
         return ModuleState(self.module)
+
+    def _find_peft_layers(self) -> dict[torch.nn.Module, LoraLayer]:
+        return lora_layers(self.module)
+
+    @property
+    def has_loras(self) -> bool:
+        return any(layer.adapters for layer in self._lora_layers.values())
+
+    def all_weights(self) -> list[Any]:
+        """Return its weights with those of its LoRAs."""
+        return [*self.weights(), *(self.module.parameters() if self._lora_layers else ())]
 
     def weights(self) -> list[Any]:
         """Return what lies in each of the places in ``state.weights``."""
@@ -110,10 +136,10 @@ class HostBlock:
     def describe_call(self, call: Flattened) -> BlockCall:
         """Return all that a capture depends on. Raise ``CaptureError`` if something in the block rules one out."""
         compute_types = {}
-        for path, layer in list(self.state.modules.items())[1:]:
+        for path, layer in list(self.module.named_modules())[1:]:
             for hook in weight_hooks_of(path, layer):
                 if hasattr(hook, "compute_dtype"):
-                    compute_types[path] = hook.compute_dtype
+                    compute_types[layer] = hook.compute_dtype
         forms: list[TensorForm | None] = []
         formats = {}
         for slot, weight in zip(self.state.weights, self.weights(), strict=True):
@@ -124,29 +150,74 @@ class HostBlock:
                 formats[weight_name(slot)] = weight.layer_format
             elif type(weight) not in PLAIN_TENSORS:
                 raise CaptureError(f"its weight {slot.path}.{slot.key} is a {type(weight).__name__}")
-            dtype = compute_types.get(slot.path, weight.dtype) if weight.is_floating_point() else weight.dtype
+            layer = self.state.modules[slot.path]
+            dtype = compute_types.get(layer, weight.dtype) if weight.is_floating_point() else weight.dtype
             forms.append(TensorForm(dtype, tuple(weight.shape)))
         leaves = [leaf_form(leaf) for leaf in call.leaves]
-        return BlockCall(self.state, forms, formats, self.parameter_names, call.structure, leaves)
+        ranks = {weight_name(self.state.weights[place]): layer.rank for place, layer in self._lora_places().items()}
+        described = BlockCall(
+            self.state, forms, formats, self.parameter_names, call.structure, leaves, lora_ranks=ranks
+        )
+        return described._replace(formats={}, widened=list(formats)) if self._runs_in_floats() else described
+
+    def _lora_places(self) -> dict[int, LoraLayer]:
+        """Return the LoRAs to merge, by the places of their weights in ``state.weights``."""
+        slots = [(place, slot) for place, slot in enumerate(self.state.weights) if slot.key == "weight"]
+        layers = {place: self._lora_layers.get(self.state.modules[slot.path]) for place, slot in slots}
+        return {place: layer for place, layer in layers.items() if layer and layer.adapters}
+
+    def _runs_in_floats(self) -> bool:
+        """8 bits would round most of a LoRA away. All the weights then leave them, so that one plan serves any LoRA."""
+        weights = self.weights()
+        return self.has_loras or any(type(weights[place]) is not QuantizedWeight for place in self._quantized_places)
 
     def weight_access(self, capture: Capture) -> WeightAccess:
         """Return the way to this capture's weights, which is through the hooks of the layers that would run."""
-        layers = [self.state.modules[path] for path in capture.called_paths if path]
-        return functools.partial(self._with_hooks, [(layer, hook) for layer in layers for hook in hooks_of(layer)])
+        called = [self.state.modules[path] for path in capture.called_paths if path]
+        names = list(map(weight_name, self.state.weights))
+        loras = {
+            place: layer
+            for place, layer in self._lora_places().items()
+            if layer.base in called and names[place] in capture.weights_read
+        }
+        for place in loras:
+            if names[place] not in capture.linears:
+                raise CaptureError(
+                    f"it both calls {self.state.weights[place].path}, which has a LoRA, and reads its weight"
+                )
+        widened = [place for place in self._quantized_places if names[place] in capture.weights_read]
+        widened = widened if self._runs_in_floats() else []
 
-    def _with_hooks(self, hooks: list[tuple[torch.nn.Module, Any]], run: Run) -> list[torch.Tensor]:
-        """The hooks finish only after the run, since one that streams weights waits for the work that reads them."""
-        if not hooks:
-            return run(self.weights())
-        prepared = []
-        try:
-            for layer, hook in hooks:
-                hook.pre_forward(layer)
-                prepared.append((layer, hook))
-            return run(self.weights())
-        finally:
-            for layer, hook in reversed(prepared):
-                hook.post_forward(layer, None)
+        def weights() -> list[Any]:
+            found = self.weights()
+            for place in widened:
+                if type(found[place]) is QuantizedWeight:
+                    found[place] = found[place].to_float()
+            for place, layer in loras.items():
+                found[place] = layer.merged(found[place])
+            return found
+
+        layers = [
+            layer
+            for each in called
+            for layer in (self._lora_layers[each].called_layers() if each in self._lora_layers else [each])
+        ]
+        return functools.partial(_with_hooks, [(layer, hook) for layer in layers for hook in hooks_of(layer)], weights)
+
+
+def _with_hooks(hooks: list[tuple[Any, Any]], weights: Callable[[], list[Any]], run: Run) -> list[torch.Tensor]:
+    """The hooks finish only after the run, since one that streams weights waits for the work that reads them."""
+    if not hooks:
+        return run(weights())
+    prepared = []
+    try:
+        for layer, hook in hooks:
+            hook.pre_forward(layer)
+            prepared.append((layer, hook))
+        return run(weights())
+    finally:
+        for layer, hook in reversed(prepared):
+            hook.post_forward(layer, None)
 
 
 @functools.lru_cache(256)

@@ -50,6 +50,8 @@ class Kind:
         self.lock = lock
         self.layer_count = 0
         self.outcomes: dict[Hashable, Outcome] = {}
+        self.last_outcomes: dict[int, Outcome] = {}
+        """Where each layer's latest call went, by the layer's ``id``."""
         self._report = report
         self.number = id(self)
         KINDS[self.number] = self
@@ -65,6 +67,11 @@ class Kind:
 
     def forget(self, outcome: Outcome) -> bool:
         return self.outcomes.pop(_key_of(outcome.choice), None) is not None
+
+    def count(self, layer: object, outcome: Outcome) -> None:
+        outcome.calls += 1
+        self.last_outcomes[id(layer)] = outcome
+        self.tell(outcome)
 
     def tell(self, outcome: Outcome) -> None:
         """Say so the first time that a block runs in torch for some reason. Being slower is only worth a note."""

@@ -1,7 +1,9 @@
 """The function that takes the place of one block's ``forward``. It sends each call to plans, or else to torch."""
 
+import contextlib
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +23,23 @@ from engine_builder.pipelines.blocks.host_block import HostBlock
 from engine_builder.pipelines.blocks.kinds import Kind, Outcome
 from engine_builder.pipelines.blocks.loading import RETRY_SECONDS
 from engine_builder.pipelines.blocks.modes import check_modes, note_compiling
-from engine_builder.pipelines.blocks.plans import Choice
-from engine_builder.pipelines.blocks.route import Route, deliver, device_of
+from engine_builder.pipelines.blocks.plans import Choice, Plans
+from engine_builder.pipelines.blocks.route import Route, deliver, deliver_zeros, device_of
 from engine_builder.pipelines.blocks.trial import run_on_trial
 
 _MAX_ROUTES = 32
 _NO_RESULT = object()
+_PREPARING: ContextVar[Plans | None] = ContextVar("preparing", default=None)
+
+
+@contextlib.contextmanager
+def preparing(plans: Plans) -> Iterator[None]:
+    """Have this thread's calls of one model's blocks get their plans, and give zeros without running them."""
+    token = _PREPARING.set(plans)
+    try:
+        yield
+    finally:
+        _PREPARING.reset(token)
 
 
 class Decision(NamedTuple):
@@ -88,7 +101,7 @@ class Layer:
                 block.describe()
                 self._decisions.clear()
             call = block.flatten(args, kwargs)
-            check_modes(call.leaves, block.weights)
+            check_modes(call.leaves, block.all_weights)
             modes = (torch.get_default_dtype(), torch.is_grad_enabled())
             key = (call.structure, block.attention_settings(), modes, *map(_form_of, call.leaves))
             decision = self._decisions.get(key)
@@ -97,6 +110,8 @@ class Layer:
 
         if decision is None or decision.is_out_of_date:
             decision = self._decide(key, call)
+        if decision.route and _PREPARING.get() is self.kind.plans:
+            return deliver_zeros(decision.route.capture, decision.route.axes, call)
         failure = None
         while route := decision.route:
             try:
@@ -109,8 +124,7 @@ class Layer:
             if decision.has_lost:
                 decision = self._decide(key, call)
             if result is not _NO_RESULT:
-                decision.outcome.calls += 1
-                self.kind.tell(decision.outcome)
+                self.kind.count(self, decision.outcome)
                 return result
             if decision.route is route:
                 break
@@ -133,8 +147,7 @@ class Layer:
         return result
 
     def _count_in_torch(self, outcome: Outcome) -> None:
-        outcome.calls += 1
-        self.kind.tell(outcome)
+        self.kind.count(self, outcome)
 
     def _decide(self, key: Hashable, call: Flattened) -> Decision:
         block, kind = self.block, self.kind

@@ -159,7 +159,8 @@ class PlanLoader:
             runners = [self._runner_of(engine, spec.device) for engine in engines]
         except DamagedEngineError:
             for engine in engines:
-                _discard_damaged_files(engine)
+                if engine.path.is_relative_to(self._store.blobs):  # Nothing is removed from a bundle.
+                    _discard_damaged_files(engine)
             engines = self._ensure(jobs, spec)
             runners = [self._runner_of(engine, spec.device) for engine in engines]
         return BlockPlan(form, engines, runners)

@@ -8,21 +8,15 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from engine_builder.cache.store import Store
-from engine_builder.core.events import DISCARD
-from engine_builder.models.any_transformer import stock_pipeline_index
 from engine_builder.models.networks.mmdit import PATCH_PIXELS
-from engine_builder.models.opener import ModelOpener
 from engine_builder.models.options.precision import split_precision
 from engine_builder.models.options.sizes import Size
 from engine_builder.models.spec import Spec
 from engine_builder.pipelines.blocks.finding import find_blocks, is_denoiser_name
 from engine_builder.pipelines.blocks.quantized_weight import QuantizedWeight, quantizable_layers
-from engine_builder.pipelines.blocks.weightless import weightless_pipeline
-from engine_builder.plans.target import choose_target, stock_float_type
+from engine_builder.plans.target import Target, choose_target
 from engine_builder.runtime import memory_estimate
 from engine_builder.runtime.memory_verdict import MemoryEstimate, PartMemory
-from engine_builder.runtime.runner import torch_type
 
 _PROMPT_TOKENS = 512
 _ROWS_PER_IMAGE = 2
@@ -34,22 +28,17 @@ _VAE_VALUES_PER_PIXEL = 2048
 _USUAL_SIZE = Size(1024, 1024)
 
 
-def estimate_from_configs(spec: Spec, store: Store) -> MemoryEstimate:
-    """Estimate the memory of a model on block plans, whose configs are on this machine. No weights are read."""
-    index = stock_pipeline_index(spec, DISCARD)
-    if index is None:
-        checkpoint = ModelOpener(store.memo).open(spec, with_weights=False, download=False, report=DISCARD)
-        return memory_estimate.estimate_memory(spec, checkpoint)
-    components = weightless_pipeline(index, torch_type(stock_float_type(spec))).components
-    size = max((ends.opt or ends.max or ends.min or _USUAL_SIZE for ends in spec.size_ranges), key=math.prod)
-    return estimate_pipeline_memory(components, spec, size)
+def tuned_size(spec: Spec) -> Size:
+    return max((ends.opt or ends.max or ends.min or _USUAL_SIZE for ends in spec.size_ranges), key=math.prod)
 
 
-def estimate_pipeline_memory(components: Mapping[str, Any], spec: Spec, size: Size, images: int = 1) -> MemoryEstimate:
+def estimate_pipeline_memory(
+    components: Mapping[str, Any], spec: Spec, size: Size, images: int = 1, target: Target | None = None
+) -> MemoryEstimate:
     """Estimate the memory for drawing ``images`` at once, and what it would be in 8 bits."""
     quantization = split_precision(spec.precision).quantization
     estimate = _estimate(components, size, images, quantization)
-    suggested = memory_estimate.suggested_quantization(choose_target(spec))
+    suggested = memory_estimate.suggested_quantization(target or choose_target(spec))
     if quantization or not suggested:
         return estimate
     return replace(estimate, in_8_bits=_estimate(components, size, images, suggested))

@@ -18,6 +18,7 @@ from engine_builder.models.spec import Spec
 from engine_builder.pipelines.blocks.forms import Form, forms_of
 from engine_builder.pipelines.blocks.loading import BlockPlan, Failure, OnMiss, PlanLoader
 from engine_builder.pipelines.blocks.prediction import BlockWork
+from engine_builder.pipelines.blocks.stored_captures import StoredCaptures
 from engine_builder.pipelines.blocks.verdicts import Times, VerdictFile
 from engine_builder.plans.cards import card_for
 from engine_builder.plans.fit import gpu_to_run_on
@@ -88,6 +89,7 @@ class Plans:
         self._store = store
         self.runtime = runtime
         self.loader = PlanLoader(spec, store, runtime, on_miss, report)
+        self.stored_captures = StoredCaptures(spec, store, report)
         self._on_miss = on_miss
         self._timings: dict[Hashable, Timing] = {}
         if runtime == "tensorrt":
@@ -141,21 +143,22 @@ class Plans:
         timings = {}
         work = None
         for form in forms_of(capture, call, axes, card):
-            key = (form, *call.formats.items(), device, size, attention)
+            key = (form, *call.formats.items(), device, size, attention, bool(call.lora_ranks), bool(call.widened))
             if key not in self._timings:
                 work = work or BlockWork(call, capture, axes, attention)
                 predicted = Times(work.on_plans(form, card).total_ms, work.in_the_host(card).total_ms)
-                file = None if device is None else self._verdict_file(form, device, size, attention)
+                file = None if device is None else self._verdict_file(call, form, device, size, attention)
                 verdict = file and file.read()
                 measured = verdict.times if verdict else None
                 self._timings[key] = Timing(attention, predicted, card.name, device, file, self._insists, measured)
             timings[form] = self._timings[key]
         return timings
 
-    def _verdict_file(self, form: Form, device: int, size: int, attention: str) -> VerdictFile:
+    def _verdict_file(self, call: BlockCall, form: Form, device: int, size: int, attention: str) -> VerdictFile:
         """The file does not depend on the plans' ranges, so a form that has lost is not even built again."""
         networks = [network.key() for network in form.networks]
         subject = {"networks": networks, "target": str(self.target), "size": size, "attention": attention}
+        subject |= {"merges": bool(call.lora_ranks), "widens": bool(call.widened)}
         return VerdictFile(self._store, gpu_to_run_on(device), subject)
 
 

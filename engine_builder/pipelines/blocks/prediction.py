@@ -1,12 +1,11 @@
 """Predict the time of a block's call in the host's eager code, and on plans that have not been built yet."""
 
-import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from engine_builder.graphs.capture.capture import BlockCall, Capture
-from engine_builder.graphs.capture.eager_work import count_block_kernels
+from engine_builder.graphs.capture.eager_work import eager_kernels
 from engine_builder.graphs.capture.lengths import evaluate
 from engine_builder.pipelines.blocks.forms import Form
 from engine_builder.plans.cards import Card
@@ -16,6 +15,9 @@ from engine_builder.weights.layer_format import FP16_SUMS, OWN_TYPE, LayerFormat
 
 _GLUE_PASSES = 2.5
 """A plan's glue moves about this many times the bytes of its layers' results."""
+_WIDENING_BYTES = 28
+"""Scaling an 8-bit weight and rotating it back, in fp32, moves this many bytes for each value."""
+
 _BYTES_IN = {FP16_SUMS: 2, "fp8": 1, "int8": 1, "nvfp4": 0.5}
 
 
@@ -43,6 +45,19 @@ class _Layer(NamedTuple):
         return Work("glue", int(rows * self.columns * (item_bytes + 2 * own_bytes * rotates)))
 
 
+def _lora_merge(layer: _Layer, rank: int) -> Work:
+    count = layer.rows * layer.columns
+    return Work("products", 2 * count * ITEM_BYTES[layer.dtype], 2 * count * rank, layer.dtype)
+
+
+def _lora_branch(layer: _Layer, rank: int) -> Iterator[Work]:
+    """PEFT multiplies by two factors, scales the result and adds it."""
+    yield layer._replace(rows=rank).product(LayerFormat())
+    yield layer._replace(columns=rank).product(LayerFormat())
+    for tensors in (2, 3):
+        yield Work("glue", tensors * layer.tokens * layer.rows * ITEM_BYTES[layer.dtype])
+
+
 class BlockWork:
     """The kernels of one call of a block."""
 
@@ -56,9 +71,10 @@ class BlockWork:
         changed: list[Any] = [call.leaves[index] for index, _ in capture.effects.overwritten]
         self._copies = [Work("glue", 2 * math.prod(leaf.shape) * leaf.dtype.itemsize) for leaf in changed]
         self._host_formats = call.formats
-        self._others: list[Work] = []
-        with contextlib.suppress(Exception):  # The block's own code runs. Its layers alone still give a prediction.
-            self._others = count_block_kernels(call, capture.linears)
+        self._loras = [(layer, call.lora_ranks[layer.name]) for layer in self._layers if layer.name in call.lora_ranks]
+        widened = (layer.rows * layer.columns for layer in self._layers if layer.name in call.widened)
+        self._widening = [Work("glue", _WIDENING_BYTES * count) for count in widened]
+        self._others = eager_kernels(capture, axes)
         if "sage" in attention.lower() or "int8" in attention.lower():
             self._others = [
                 work._replace(arithmetic=INT8_ATTENTION) if work.kind == "attention" else work for work in self._others
@@ -66,7 +82,7 @@ class BlockWork:
 
     def in_the_host(self, card: Card) -> PredictedTime:
         """A host's quantized layer is one kernel that rotates and quantizes its input, and then one product."""
-        kernels = list(self._others)
+        kernels = [*self._others, *self._widening, *(work for each in self._loras for work in _lora_branch(*each))]
         for layer in self._layers:
             layer_format = self._host_formats.get(layer.name, LayerFormat())
             kernels.append(layer.product(layer_format))
@@ -77,8 +93,10 @@ class BlockWork:
         return predict(kernels, card)
 
     def between_plans(self, card: Card) -> PredictedTime:
-        """Return the time of attention, and of writing results into the arguments that the block changes."""
-        return predict([*(work for work in self._others if work.kind == "attention"), *self._copies], card)
+        """Return the time of attention, of merging LoRAs, and of writing into the arguments that the block changes."""
+        merges = [_lora_merge(*each) for each in self._loras]
+        attention = [work for work in self._others if work.kind == "attention"]
+        return predict([*attention, *self._widening, *merges, *self._copies], card)
 
     def on_plans(self, form: Form, card: Card) -> PredictedTime:
         """Estimate the plans' kernels from their layers. ``trt-build inspect`` has the builder's own list."""

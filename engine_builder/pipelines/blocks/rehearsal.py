@@ -10,11 +10,12 @@ import torch
 from msgspec.structs import replace
 
 from engine_builder.cache.jobs import Job
+from engine_builder.cache.store import Store
 from engine_builder.core.errors import CaptureError
 from engine_builder.core.events import Reporter
 from engine_builder.graphs.capture.arguments import Flattened
 from engine_builder.graphs.capture.capture import BlockCall, Capture
-from engine_builder.graphs.capture.lengths import evaluate
+from engine_builder.graphs.capture.fingerprint import module_of
 from engine_builder.graphs.capture.module_state import Slot, weight_name
 from engine_builder.models.networks.shapes import Range, takes_lengths
 from engine_builder.models.options.precision import split_precision
@@ -26,7 +27,8 @@ from engine_builder.pipelines.blocks.hooks import install_innermost
 from engine_builder.pipelines.blocks.host_block import HostBlock
 from engine_builder.pipelines.blocks.jobs import block_jobs, numbered
 from engine_builder.pipelines.blocks.quantized_weight import quantizable_layers
-from engine_builder.pipelines.blocks.route import deliver
+from engine_builder.pipelines.blocks.route import deliver_zeros
+from engine_builder.pipelines.blocks.stored_captures import StoredCaptures
 from engine_builder.pipelines.blocks.weightless import SkippedProducts
 from engine_builder.plans.cards import cards_served_by
 from engine_builder.plans.target import Target
@@ -47,13 +49,18 @@ class StepCall:
 class Rehearsal:
     """The block plans that some denoisers need. Their blocks are taken over for good, and give zeros."""
 
-    def __init__(self, denoisers: dict[str, torch.nn.Module], spec: Spec, target: Target, report: Reporter) -> None:
+    def __init__(
+        self, denoisers: dict[str, torch.nn.Module], spec: Spec, target: Target, store: Store, report: Reporter
+    ) -> None:
         self._spec = spec
+        self.stored_captures = StoredCaptures(spec, store, report)
         self.target = target
         self._report = report
         self._mode = SkippedProducts()
         self._captures: dict[type, Captures] = {}
-        self._warnings: set[str] = set()
+        self.warnings: list[str] = []
+        self.modules_read: set[str] = set()
+        """The names of the modules whose code has run inside a block."""
         self._seen: set[tuple[Form, tuple[int, ...]]] = set()
         self._plan_counts: Counter[str] = Counter()
         self._is_first_step = True
@@ -63,7 +70,7 @@ class Rehearsal:
         for denoiser in denoisers.values():
             denoiser.register_forward_hook(self._end_first_step)
             for block in find_blocks(denoiser):
-                self._captures.setdefault(type(block), Captures(type(block).__name__, report))
+                self._captures.setdefault(type(block), Captures(type(block).__name__, self.stored_captures, report))
                 install_innermost(block, functools.partial(self._call_block, HostBlock(block)))
 
     def _end_first_step(self, *_: Any) -> None:
@@ -81,19 +88,15 @@ class Rehearsal:
             capture, axes = self._add_call(block, call)
         except CaptureError as error:
             warning = f"{type(block.module).__name__} would run in torch, because {error}."
-            if warning not in self._warnings:
-                self._warnings.add(warning)
+            if warning not in self.warnings:
+                self.warnings.append(warning)
                 self._report.warn(warning)
             capture = None
         finally:
             self._mode.is_on = True
         if capture is None:
             return block.forward(*args, **kwargs)
-        outputs = []
-        for symbolic_shape, dtype in zip(capture.result_shapes, capture.effects.output_types, strict=True):
-            shape = [int(evaluate(length, axes)) for length in symbolic_shape]
-            outputs.append(torch.zeros(shape[:-1] if dtype.is_complex else shape, dtype=dtype))
-        return deliver(capture.effects, call, outputs)
+        return deliver_zeros(capture, axes, call)
 
     def _add_call(self, block: HostBlock, call: Flattened) -> tuple[Capture, dict[str, int]]:
         block.describe()
@@ -108,8 +111,12 @@ class Rehearsal:
         capture, fit, _ = captures.find_or_capture(described)
         capture.shape_rules.check_fits_tensorrt(fit.axes)
         for card in cards_served_by(self.target, self._spec.device):
-            for form in forms_of(capture, described, fit.axes, card):
-                self._add_jobs(captures.name, form, fit.axes)
+            for formats in (
+                [described.formats, {}] if described.formats else [{}]
+            ):  # A LoRA takes a block out of 8 bits.
+                for form in forms_of(capture, described._replace(formats=formats), fit.axes, card):
+                    self._add_jobs(captures.name, form, fit.axes)
+        self.modules_read.update(filter(None, map(module_of, capture.reads.globals.values())))
         if self._is_first_step:
             same = (known for known in self.first_step if known.capture is capture and known.axes == fit.axes)
             if (step_call := next(same, None)) is None:

@@ -27,6 +27,8 @@ class BlockReport(msgspec.Struct, frozen=True, kw_only=True):
     """The name of the block's class."""
     layers: int
     calls: int = 0
+    served_last_call: bool = False
+    """Whether the latest call of any of these layers went this way."""
     runs_on: str | None = None
     """This is ``tensorrt``, ``onnx`` or ``torch``, or None before the first call."""
     reason: str
@@ -56,6 +58,8 @@ class BlockReport(msgspec.Struct, frozen=True, kw_only=True):
         layers = "1 layer" if self.layers == 1 else f"{self.layers} layers"
         place = f"on {self.runs_on}, because " if self.runs_on else ""
         lines = [f"{self.denoiser}: {self.block}, {layers}: {place}{self.reason}"]
+        if self.served_last_call:
+            lines.append(f"  calls    {self.calls}, including the last")
         if self.keys:
             lines.append(f"  plans    {' '.join(key[:12] for key in self.keys)}, {self.status}")
             lines.append(
@@ -118,12 +122,15 @@ def _describe(kind: Kind, outcome: Outcome, runtime: str) -> BlockReport:
         block=kind.name,
         layers=len(outcome.layer_ids),
         calls=outcome.calls,
+        served_last_call=outcome in list(kind.last_outcomes.values()),
         runs_on="torch" if outcome.why_in_torch else runtime,
         reason=outcome.why_in_torch or ("its plan matches it and is faster" if is_faster else "its plan matches it"),
         plan_ms=measured.plan_ms if measured else None,
         torch_ms=measured.torch_ms if measured else None,
         passed_over=outcome.choice.passed_over,
     )
+    if not outcome.calls and not outcome.choice.reason:
+        row = replace(row, runs_on=None, reason=f"its plans are loaded, and {NOT_CALLED}")
     if timing:
         predicted = timing.predicted
         row = replace(row, predicted_plan_ms=predicted.plan_ms, predicted_torch_ms=predicted.torch_ms)

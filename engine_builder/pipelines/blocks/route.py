@@ -1,13 +1,15 @@
 """Connect one kind of call of one layer to its plans: which tensors go in, and what becomes of those that come out."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from engine_builder.core.errors import CaptureError
 from engine_builder.graphs.capture.arguments import Flattened, entries_of, unflatten
+from engine_builder.graphs.capture.capture import Capture
+from engine_builder.graphs.capture.lengths import evaluate
 from engine_builder.graphs.capture.tracing import Effects
 from engine_builder.pipelines.blocks.captures import Found
 from engine_builder.pipelines.blocks.host_block import HostBlock
@@ -21,6 +23,7 @@ class Route:
 
     def __init__(self, block: HostBlock, found: Found, plan: BlockPlan, timing: Timing, call: Flattened) -> None:
         self.capture, fit, reading = found
+        self.axes = fit.axes
         self.plan = plan
         self.timing = timing
         self.calls = 0
@@ -37,6 +40,7 @@ class Route:
             fit.broadcast_leaves,
             tuple(call.leaves[index].is_contiguous() for index, _ in self.capture.effects.overwritten),
             torch.is_grad_enabled(),
+            block.has_loras,
         )
         """Tracing does not see what code does in these cases, such as a length of 1. Each of them is compared."""
         for leaf in call.leaves:
@@ -117,3 +121,12 @@ def deliver(effects: Effects, call: Flattened, outputs: list[torch.Tensor]) -> A
     for (index, key), value in zip(effects.stores, stored_values, strict=True):
         entries_of(call.objects[index])[key] = value
     return result
+
+
+def deliver_zeros(capture: Capture, axes: Mapping[str, int], call: Flattened) -> Any:
+    """Answer a call without computing it."""
+    outputs = []
+    for symbolic_shape, dtype in zip(capture.result_shapes, capture.effects.output_types, strict=True):
+        shape = [int(evaluate(length, axes)) for length in symbolic_shape]
+        outputs.append(torch.zeros(shape[:-1] if dtype.is_complex else shape, dtype=dtype, device=device_of(call)))
+    return deliver(capture.effects, call, outputs)

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from engine_builder.cache.block_bundle import BlockBundleIndex, is_block_bundle, read_block_bundle
 from engine_builder.cache.bundle_index import REMAKE_ADVICE, BundleIndex, read_bundle_index
 from engine_builder.cache.lookup import engine_with_files
 from engine_builder.cache.store import Store
@@ -197,19 +198,19 @@ def _with_weights_from(
 def check_bundle(path: str) -> tuple[int, dict[str, str]]:
     """Check every file of a bundle. Return how many files it has, and what is wrong with each damaged one."""
     folder = absolute(path)
-    index = read_bundle_index(folder)
+    index = read_block_bundle(folder) if is_block_bundle(path) else read_bundle_index(folder)
     problems = {}
     for name in index.files:
         try:
             _check_digest(folder, index, name)
         except DamagedEngineError as error:
             problems[name] = str(error)
-    if not problems:
+    if not problems and isinstance(index, BundleIndex):
         open_bundle(folder)  # Opening it makes the remaining checks.
     return len(index.files), problems
 
 
-def _check_digest(folder: Path, index: BundleIndex, name: str) -> None:
+def _check_digest(folder: Path, index: BundleIndex | BlockBundleIndex, name: str) -> None:
     path = folder / name
     try:
         digest = sha256_of(path)

@@ -8,7 +8,6 @@ import contextlib
 import msgspec
 
 from engine_builder.builder.ensure import pull_or_build
-from engine_builder.builder.matrix.combinations import Combination
 from engine_builder.builder.resolution import resolve
 from engine_builder.cache.jobs import Job
 from engine_builder.cache.lookup import lookup, lookup_any
@@ -17,8 +16,10 @@ from engine_builder.cache.scratch import claim, scratch_folder
 from engine_builder.cache.store import Store
 from engine_builder.core.errors import CacheMissError, Error
 from engine_builder.core.events import Event, Reporter
+from engine_builder.matrix.combinations import Combination
 from engine_builder.models.opener import ModelOpener
 from engine_builder.models.spec import Spec
+from engine_builder.plans.target import choose_target
 
 
 class Actions(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,6 +67,8 @@ class DistinctPart(msgspec.Struct, kw_only=True):
     memory_bytes: int = 0
     graph: str = ""
     """The id of its graph's key. Parts that have the same graph need only one export."""
+    block_job: Job | None = None
+    """The job of a missing block plan, which holds its graph."""
 
     @property
     def label(self) -> str:
@@ -124,7 +127,10 @@ def ensure_part(part: DistinctPart, store: Store, actions: Actions, report: Repo
     spec = part.combination.spec
     part_report = Reporter(forward_with_label, report.cancel)
     try:
-        job = resolve(spec, ModelOpener(store.memo), download=True, report=part_report).jobs[part.part]
+        if part.block_job:
+            job = msgspec.structs.replace(part.block_job, target=choose_target(spec))
+        else:
+            job = resolve(spec, ModelOpener(store.memo), download=True, report=part_report).jobs[part.part]
         puller = Puller(spec, store, part_report) if actions.push and not actions.force else None
         return process_job(job, spec, store, puller, actions, part_report, ensure=True)
     except (Error, OSError) as error:

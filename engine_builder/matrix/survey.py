@@ -3,17 +3,21 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from engine_builder.builder.matrix.combinations import Combination
-from engine_builder.builder.matrix.distinct import Actions, DistinctPart, Outcome, process_job
-from engine_builder.builder.resolution import ResolvedSpec, resolve
+from engine_builder.api import EngineCache
+from engine_builder.builder.resolution import resolve
 from engine_builder.cache.jobs import Job
 from engine_builder.cache.remote.sharing import Puller, Pusher
 from engine_builder.cache.store import Store
 from engine_builder.core.errors import CacheMissError, Error, InputError
 from engine_builder.core.events import Event, Reporter
+from engine_builder.matrix.combinations import Combination
+from engine_builder.matrix.distinct import Actions, DistinctPart, Outcome, process_job
+from engine_builder.models.any_transformer import gets_block_plans, is_known_to_get_block_plans
 from engine_builder.models.networks.shapes import describe_profile
-from engine_builder.models.opener import ModelOpener
+from engine_builder.models.spec import Spec
 from engine_builder.plans.target import Target, choose_target
+from engine_builder.runtime.memory_estimate import estimate_memory
+from engine_builder.runtime.memory_verdict import MemoryEstimate
 
 
 def local_target(combination: Combination) -> Target:
@@ -52,15 +56,16 @@ def survey(
     actions: Actions,
     target_of: Callable[[Combination], Target],
     report: Reporter,
-    on_resolved: Callable[[ResolvedSpec], None] | None = None,
+    on_resolved: Callable[[Spec, MemoryEstimate], None] | None = None,
 ) -> list[DistinctPart]:
     """Resolve every combination, and return its distinct parts with what is known of each. Nothing is built.
 
     A part that is already in the cache is pushed here, if the actions ask for that. ``on_resolved`` is called with
-    each combination that could be resolved.
+    each combination that could be resolved, and the memory that it needs.
     """
     parts: dict[object, DistinctPart] = {}
-    opener = ModelOpener(store.memo)
+    cache = EngineCache(store.folder)
+    store = cache.store
     first_spec = combinations[0].spec  # All combinations have the same remote.
     checks_remote = first_spec.remote and not actions.pull and not actions.force
     puller = Puller(first_spec, store, report) if checks_remote else None
@@ -68,15 +73,22 @@ def survey(
     for combination in combinations:
         spec = combination.spec
         model = str(spec.model)
+        model_report = _model_reporter(model, report)
         try:
-            resolved = resolve(spec, opener, download, _model_reporter(model, report), target_of(combination))
+            target = target_of(combination)
+            if gets_block_plans(spec, False, model_report) if download else is_known_to_get_block_plans(spec):
+                jobs, memory = _block_jobs(spec, cache, target, actions, model_report)
+            else:
+                resolved = resolve(spec, cache.opener, download, model_report, target)
+                jobs = list(resolved.jobs.values())
+                memory = estimate_memory(resolved.spec, resolved.checkpoint, target) if on_resolved else None
         except (Error, OSError) as error:
             part = _unresolved_part(combination, error)
             parts.setdefault((part.label, str(error)), part)
             continue
-        if on_resolved:
-            on_resolved(resolved)
-        for job in resolved.jobs.values():
+        if on_resolved and memory:
+            on_resolved(spec, memory)
+        for job in jobs:
             # Until a model's weights are here, its key does not tell it from others of the same architecture.
             identity = (job.key.id, model if job.awaits_download else None)
             if identity not in parts:
@@ -89,6 +101,19 @@ def survey(
         if not actions.dry_run:
             store.memo.save()
     return list(parts.values())
+
+
+def _block_jobs(
+    spec: Spec, cache: EngineCache, target: Target, actions: Actions, report: Reporter
+) -> tuple[list[Job], MemoryEstimate | None]:
+    """Rehearse on this machine, so that a worker needs neither the model nor torch."""
+    spec = dataclasses.replace(spec, exact=False)  # Block plans are always as wide as they can be.
+    jobs, memory, entries = cache.prebuild(spec, report, target, actions.dry_run)
+    if actions.push and not actions.dry_run:
+        pusher = Pusher(spec, actions.sign_key, actions.force)
+        for key in entries:
+            pusher.push_entry(cache.store, key, report, key.kind)
+    return jobs, memory
 
 
 def _model_reporter(model: str, report: Reporter) -> Reporter:
@@ -118,7 +143,8 @@ def _unresolved_part(combination: Combination, error: Exception) -> DistinctPart
 
 
 def _distinct_part(combination: Combination, job: Job, outcome: Outcome) -> DistinctPart:
-    one_part_spec = dataclasses.replace(combination.spec, parts=job.network.KIND or job.part)
+    spec = combination.spec
+    one_part_spec = spec if job.captured_graph else dataclasses.replace(spec, parts=job.network.KIND or job.part)
     return DistinctPart(
         models=[str(combination.spec.model)],
         part=job.part,
@@ -130,4 +156,5 @@ def _distinct_part(combination: Combination, job: Job, outcome: Outcome) -> Dist
         combination=Combination(one_part_spec, combination.gpu_type) if outcome.status == "missing" else None,
         memory_bytes=job.memory_bytes,
         graph=job.graph_key.id,
+        block_job=job if job.captured_graph and outcome.status == "missing" else None,
     )

@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 import ray
 
 from engine_builder.builder.build import EXPORT_MEMORY_BYTES
-from engine_builder.builder.matrix import ray_tasks
-from engine_builder.builder.matrix.combinations import Combination
-from engine_builder.builder.matrix.distinct import Actions, DistinctPart, Outcome
 from engine_builder.core.errors import Error, InputError, UnsupportedSystemError
 from engine_builder.core.units import format_bytes
+from engine_builder.matrix import ray_tasks
+from engine_builder.matrix.combinations import Combination
+from engine_builder.matrix.distinct import Actions, DistinctPart, Outcome
 from engine_builder.models.spec import Spec
 from engine_builder.plans.target import PORTABLE_GPUS, Target
 
@@ -86,12 +86,12 @@ class Cluster:
         pending = {}
         for index, part in enumerate(parts):
             assert part.combination
-            if part.graph not in exports:
+            if part.graph not in exports and not part.block_job:
                 exporter = _Resources(EXPORT_MEMORY_BYTES)
                 exports[part.graph] = exporter.submit(ray_tasks.export_part, f"export {part.part}", part, actions)
             needs_gpu = part.combination.spec.backend == "tensorrt"
             resources = _Resources(part.memory_bytes, needs_gpu, part.combination.gpu_type)
-            reference = resources.submit(ray_tasks.build_part, part.label, part, actions, exports[part.graph])
+            reference = resources.submit(ray_tasks.build_part, part.label, part, actions, exports.get(part.graph))
             part_indices[reference] = index
             pending[reference] = resources
         for reference, result in self._gather(pending):

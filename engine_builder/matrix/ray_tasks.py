@@ -5,12 +5,12 @@ import dataclasses
 import os
 
 from engine_builder.builder.build import ensure_graph
-from engine_builder.builder.matrix.distinct import Actions, DistinctPart, Outcome, ensure_part
 from engine_builder.builder.resolution import resolve
 from engine_builder.cache.remote.sharing import Puller, Pusher
 from engine_builder.cache.store import Store
 from engine_builder.core.errors import Error
 from engine_builder.core.events import SILENT
+from engine_builder.matrix.distinct import Actions, DistinctPart, Outcome, ensure_part
 from engine_builder.models.opener import ModelOpener
 from engine_builder.models.spec import Spec
 from engine_builder.plans.target import Target, choose_target
@@ -35,9 +35,9 @@ def export_part(part: DistinctPart, actions: Actions) -> None:
     store = Store()
     with contextlib.suppress(Exception):
         job = resolve(spec, ModelOpener(store.memo), download=True).jobs[part.part]
-        if not Puller(spec, store, SILENT).pull_graph(job):
+        if not Puller(spec, store, SILENT).pull_entry(job.graph_key, job.part):
             ensure_graph(store, job, SILENT)
-        Pusher(spec, actions.sign_key).push_graph(store, job.graph_key, SILENT, part.part)
+        Pusher(spec, actions.sign_key).push_entry(store, job.graph_key, SILENT, part.part)
 
 
 def build_part(part: DistinctPart, actions: Actions, exported: None) -> Outcome:

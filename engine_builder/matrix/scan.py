@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from engine_builder.builder.matrix.combinations import Combination, expand_matrix
 from engine_builder.cache.bundle_index import is_bundle
 from engine_builder.core.errors import Error, InputError, PickledObjectsError, UnsupportedModelError
 from engine_builder.core.events import DISCARD, Reporter
 from engine_builder.core.files import WEIGHT_SUFFIXES, Memo, absolute, folder_fault, read_json, walk_files
+from engine_builder.matrix.combinations import Combination, expand_matrix
 from engine_builder.models.addons.components import controlnet_family
 from engine_builder.models.addons.embeddings import read_inversion_vectors
 from engine_builder.models.addons.lora import group_lora_tensors, lora_family
@@ -107,7 +107,7 @@ def identify_path(name: str, memo: Memo) -> ScannedFile:
             if fault := folder_fault(path):
                 return ScannedFile(name, "bad", f"is a folder that cannot be read: {fault}.")
             if (index := read_pipeline_index(path)) and needs_stock_pipeline(index):
-                detail = f"is a {index.class_name}, which gets block plans. To build them, name it alone."
+                detail = f"is a {index.class_name}, which gets block plans."
                 return ScannedFile(name, "pipeline", detail)
             if not os.path.isfile(path / "model_index.json") and not denoiser_config_path(path):
                 return ScannedFile(name, _COMPONENT_KINDS.get(_class_name(path), "other"))
@@ -160,7 +160,7 @@ def combinations_for(
     Most of these share their plans. The files are returned too, with the reason for each ControlNet that gets no plan.
     """
     models = [file.path for file in files if file.kind == "model"]
-    option_sets = [{**options, "model": model} for model in models]
+    option_sets = [{**options, "model": file.path} for file in files if file.kind in ("model", "pipeline")]
     controlnets = [file.path for file in files if file.kind == "ControlNet"]
     reasons = {}
     if controlnets and "controlnets" not in options:
