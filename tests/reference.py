@@ -31,14 +31,15 @@ This page is made from `--help` and the docstrings.
 ## The command
 
 Results go to standard output, and progress to standard error. The exit status is 0 for success, 1 for a failure, 2 for
-a wrong option or file, 3 for a missing plan that may not be built, 4 if the machine lacks something, and 130 for Ctrl-C.
+a wrong option or file, 3 for a missing plan that may not be built, 4 if the machine lacks something, and 130 for
+Ctrl-C.
 
 | Variable | Meaning |
 |---|---|
 | `TRT_BUILD_CACHE`, `TRT_BUILD_MODELS` | The defaults for `--cache-dir`, and for `--models-dir` outside `serve` |
 | `TRT_BUILD_SWAPPABLE=1` | Makes `--swappable` the command's default |
 | `TRT_BUILD_SIGN_KEY`, `TRT_BUILD_TOKEN` | The defaults for `--sign-key` and `--token` |
-| `TRT_BUILD_REMOTE_TOKEN`, `TRT_BUILD_REMOTE_TIMEOUT` | The token for an HTTP remote, and the seconds to wait for a silent one |
+| `TRT_BUILD_REMOTE_TOKEN`, `TRT_BUILD_REMOTE_TIMEOUT` | An HTTP remote's token, and the seconds to wait for it |
 | `HF_TOKEN`, `HF_HOME`, `HF_ENDPOINT` | The Hugging Face Hub's usual settings |
 """
 

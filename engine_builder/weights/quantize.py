@@ -1,5 +1,7 @@
 """Quantize a matrix to 8 bits, with a scale for each row."""
 
+import functools
+
 import torch
 from msgspec.structs import replace
 
@@ -53,10 +55,17 @@ def quantize_matrix(matrix: torch.Tensor, layer_format: LayerFormat) -> tuple[to
 
 
 def rotate(matrix: torch.Tensor, size: int) -> torch.Tensor:
-    """Rotate each group of this many columns of an fp32 matrix. Rotating twice gives the matrix back."""
+    """Rotate each group of this many columns of a float matrix. Rotating twice gives the matrix back."""
     if not size:
         return matrix
-    return (matrix.reshape(-1, size) @ torch.from_numpy(hadamard(size)).to(matrix.device)).view(matrix.shape)
+    return (matrix.reshape(-1, size) @ _rotation(size, matrix.dtype, matrix.device)).view(matrix.shape)
+
+
+@functools.cache
+def _rotation(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Its entries are powers of two, and so are exact in any float type."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(hadamard(size)).to(device, dtype)
 
 
 def _read_tensor(name: str, weight: Weight) -> torch.Tensor:

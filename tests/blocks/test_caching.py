@@ -103,7 +103,7 @@ def test_a_named_family_gets_block_plans_when_asked_and_inspect_counts_them(acce
     options = ("--blocks", "--opt=64", "--gpu=sm89", "--precision=fp8")
     with stages_here():
         built = statuses(run_json(folder, *options))
-    assert len(built) == 2 * 2 * 2, "each of two blocks has two pieces, in INT8 for a GeForce card and else in FP8"
+    assert len(built) == 2 * 2 * (2 + 2), "two blocks of two pieces, in INT8 and FP8, and in two 16-bit forms for LoRAs"
     pipe = quiet(diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.bfloat16))
     handle = accelerate(pipe, precision="fp8", cache_dir=tmp_path / "cache", build=False)
     pipe("a barn", height=48, width=80, num_inference_steps=1, output_type="latent")

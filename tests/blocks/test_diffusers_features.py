@@ -185,10 +185,7 @@ def test_an_edit_pipeline_gives_diffusers_own_result(accelerate, kind):
 def test_a_cache_inside_attention_sends_its_blocks_to_torch(accelerate):
     stock, pipe = make_pipeline(), make_pipeline()
     for each in (stock, pipe):
-        config = diffusers.PyramidAttentionBroadcastConfig(
-            spatial_attention_block_skip_range=2, current_timestep_callback=lambda: 500
-        )
-        each.transformer.enable_cache(config)
+        each.transformer.enable_cache(diffusers.PyramidAttentionBroadcastConfig(spatial_attention_block_skip_range=2))
     accelerate(pipe)
     with pytest.warns(UserWarning, match="its layer attn has a PyramidAttentionBroadcastHook"):
         assert torch.equal(draw(pipe), draw(stock))
@@ -208,13 +205,14 @@ def test_8_bits_halve_the_weights_and_loras_still_apply(accelerate, precision):
     handle = accelerate(pipe, precision=precision)
     assert block_matrix_bytes(pipe) == block_matrix_bytes(stock) / 2
     without_lora = draw(stock, **prompt).float()
+    draw(pipe, **prompt)
     for change in (load_lora, lambda each: (each.fuse_lora(), each.unload_lora_weights())):
         change(stock)
         change(pipe)
         expected = draw(stock, **prompt).float()
         assert torch.dist(draw(pipe, **prompt).float(), expected) < 0.25 * torch.dist(without_lora, expected)
-    assert calls_on_plans(handle) == 24
-    assert {row.precision for row in handle.report().blocks} == {precision}
+    assert calls_on_plans(handle) == 36
+    assert [row.precision for row in handle.report().blocks] == [precision, "bf16"]
     fused = [
         weight for name, weight in stock.transformer.named_parameters() if re.search("blocks.*(to_v|proj_out).w", name)
     ]

@@ -14,12 +14,16 @@ PLANS = {
     "Chroma": 2,
     "SD 3.5": 3,  # The first block has a second attention, and the last drops the prompt.
     "Qwen-Image": 1,
-    "Qwen-Image 2.1": 2,  # Its modulation has one row more than the batch.
+    "Qwen-Image 2.1": 1,  # Its modulation has one row more than the batch.
     "Wan": 1,
+    "Wan VACE": 3,  # Its first control block has one more layer, and the others never read their first argument.
+    "ERNIE-Image": 1,  # Its tokens come before the batch.
+    "Latte": 1,  # It has a row for each frame.
     "HunyuanVideo": 2,
     "Z-Image": 4,  # Its blocks come with and without modulation, and a batch of unequal prompts has a mask.
     "Krea 2": 1,
     "LTX-2": 1,
+    "LTX-2 with a mask": 1,
     "MiniMax H3": 2,
     "SDXL": 2,  # One for each width.
 }

@@ -21,6 +21,7 @@ from engine_builder.plans.target import PORTABLE_GPUS
 from tests.doubles.machine import ADA, HOPPER
 from tests.support.command import run, run_json, run_process, start
 from tests.support.graphs import unpack_graphs
+from tests.support.other_pipelines import other_folder
 
 NODES = Path(__file__).parents[1] / "support" / "ray_nodes.py"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray supports clusters on Linux only")
@@ -71,7 +72,7 @@ def building_on(node):
 
 
 @pytest.mark.slow
-def test_three_models_by_two_targets_survive_a_lost_worker(add_node, make_model, tmp_path):
+def test_three_models_by_two_targets_survive_a_lost_worker(add_node, make_model, shared, tmp_path):
     for name in ("first", "second"):
         unpack_graphs(tmp_path / name)
     (address, _), (_, second) = add_node("first"), add_node("second")
@@ -97,6 +98,19 @@ def test_three_models_by_two_targets_survive_a_lost_worker(add_node, make_model,
 
     assert json.loads(run_process(*command, "--json").stdout)["counts"] == {"built": 0, "cached": 6, "failed": 0}
     assert run_json("pull", "-f", path, "--trust", tmp_path / "key.pub")["counts"]["pulled"] == 6
+
+    request = (
+        other_folder(shared, "qwen-image"),
+        "--opt=32",
+        "--gpu=sm89",
+        "--precision=fp32",
+        "--remote",
+        remote.folder,
+    )
+    blocks = run_process(*request, *command[2:], "--json")
+    assert {part["status"] for part in json.loads(blocks.stdout)["parts"]} == {"built"}
+    elsewhere = ("--trust", tmp_path / "key.pub", "--cache-dir", tmp_path / "elsewhere")
+    assert "tracing" not in run("pull", *request, *elsewhere).stderr
 
 
 @pytest.mark.slow

@@ -140,6 +140,12 @@ def empty_latent(name, extra_width=0):
     return {"samples": comfy.nested_tensor.NestedTensor(parts) if others else parts[0]}
 
 
+def keeping_the_first_frame(latent):
+    video, audio = latent["samples"].unbind()
+    mask = (torch.arange(video.shape[2]) > 0).float()[:, None, None].expand(1, 1, *video.shape[2:])
+    return latent | {"noise_mask": comfy.nested_tensor.NestedTensor([mask, torch.ones_like(audio)])}
+
+
 def flat(latent):
     samples = latent["samples"]
     return torch.cat([part.flatten() for part in (samples.unbind() if samples.is_nested else [samples])])
@@ -229,6 +235,7 @@ NODE_CLASS_MAPPINGS = {
     "WithLora": node(with_lora, "MODEL", model="MODEL"),
     "Patched": node(patched, "MODEL", model="MODEL", patch="STRING"),
     "SmallLatent": node(empty_latent, "LATENT", name="STRING", extra_width="INT"),
+    "KeepFirstFrame": node(keeping_the_first_frame, "LATENT", latent="LATENT"),
     "Flat": node(flat, "*", latent="LATENT"),
     "FluxControlNet": node(flux_controlnet, "CONTROL_NET"),
 }

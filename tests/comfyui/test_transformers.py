@@ -27,9 +27,10 @@ def prompts(tokens=9):
     return [Node("Prompt", seed=seed, tokens=tokens, width=64) for seed in (0, 1)]
 
 
-def sample(model, name="Wan", conds=None, extra_width=0, steps=STEPS):
+def sample(model, name="Wan", conds=None, extra_width=0, steps=STEPS, has_mask=False):
     positive, negative = conds or prompts()
-    latent = Node("Fresh", value=Node("SmallLatent", name=name, extra_width=extra_width), run=RUN)
+    latent = Node("SmallLatent", name=name, extra_width=extra_width)
+    latent = Node("Fresh", value=Node("KeepFirstFrame", latent=latent) if has_mask else latent, run=RUN)
     settings = {"seed": 1, "steps": steps, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     cfg = 1.0 if name == "H3" else 2.0
     inputs = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
@@ -56,6 +57,25 @@ def test_each_model_matches_comfyui_and_another_size_needs_no_build(host, name):
         assert_all_on_plans(ours, BLOCKS[name])
         assert "block" not in theirs.calls and "missing" not in theirs.log.lower()
     assert "Building" not in ours.log
+
+
+def test_a_mask_needs_no_build_for_another_size(host):
+    for extra_width in (0, 3):
+        theirs, ours = (
+            host.run(sample(node(small("LTX-2")), "LTX-2", extra_width=extra_width, has_mask=True))
+            for node in (plain, fast)
+        )
+        assert psnr(ours, theirs) >= 2 * LEAST_PSNR
+        assert_all_on_plans(ours, 2)
+    assert "Building" not in ours.log
+
+
+@pytest.mark.parametrize("name", ["FLUX", "Wan", "Z-Image", "H3"])
+def test_a_file_that_is_loaded_again_is_not_traced_again(host, name):
+    first, again = (host.run(sample(fast(small(name, copy=copy)), name)) for copy in ("", "loaded again"))
+    assert again.value.equal(first.value)
+    assert_all_on_plans(again, BLOCKS[name])
+    assert "reading the model's layers" not in again.log and "Building" not in again.log
 
 
 FORMATS = {

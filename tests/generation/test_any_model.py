@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import threading
 
@@ -47,7 +48,9 @@ def edit_index(folder, **changes):
 
 
 def write_lora(path, transformer, label=""):
-    shapes = {name: weight.shape for name, weight in transformer.state_dict().items() if ".attn.to_" in name}
+    shapes = {
+        name: weight.shape for name, weight in transformer.state_dict().items() if re.search(r"\.att[a-z]+\.to_", name)
+    }
     return write_peft(path, lora_of(shapes, label))
 
 

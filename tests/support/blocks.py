@@ -46,3 +46,11 @@ def calls_on_plans(handle):
 
 def plan_count(handle):
     return len({row.keys for row in handle.report().blocks if row.keys})
+
+
+class Work(list):
+    """A listener that keeps each capture and build that is started."""
+
+    def __call__(self, event):
+        if event.kind == "started" and event.stage in ("export", "compile"):
+            self.append(event.stage)

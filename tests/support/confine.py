@@ -2,10 +2,20 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 ALONE = ["unshare", "--mount", "--net"]
+_START_LOOPBACK = (
+    "fcntl.ioctl(own := socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))"  # SIOCSIFFLAGS, IFF_UP
+)
+WITH_LOOPBACK = [
+    sys.executable,
+    "-c",
+    f"import fcntl, os, socket, struct, sys; {_START_LOOPBACK}; os.execvp(sys.argv[1], sys.argv[1:])",
+]
+"""A network of one's own starts with its loopback down."""
 
 
 def as_user(uid):

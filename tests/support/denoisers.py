@@ -121,6 +121,29 @@ def wan(config, size):
     return video(config, size, config.text_dim)
 
 
+def wan_vace(config, size):
+    control = noise(size.batch, config.vace_in_channels, size.frames, 2 * size.height, 2 * size.width)
+    return wan(config, size) | {"control_hidden_states": control}
+
+
+def ernie_image(config, size):
+    return {
+        "hidden_states": noise(size.batch, config.in_channels, size.height, size.width),
+        "timestep": timesteps(size, 1000),
+        "text_bth": noise(size.batch, size.prompt, config.text_in_dim),
+        "text_lens": prompt_mask(size).sum(1),
+    }
+
+
+def latte(config, size):
+    return {
+        "hidden_states": noise(size.batch, config.in_channels, 8 * size.frames, 2 * size.height, 2 * size.width),
+        "encoder_hidden_states": noise(size.batch, size.prompt, config.caption_channels),
+        "timestep": timesteps(size, 1000),
+        "enable_temporal_attentions": False,
+    }
+
+
 def hunyuan_video(config, size):
     return video(config, size, config.text_embed_dim) | {
         "encoder_attention_mask": prompt_mask(size),
@@ -162,6 +185,13 @@ def ltx2(config, size):
         "width": size.width,
         "audio_num_frames": audio_frames,
     }
+
+
+def ltx2_with_a_mask(config, size):
+    """The first frame is given, so each token has a timestep of its own."""
+    is_noisy = torch.arange(size.frames * size.tokens) >= size.tokens
+    own = {"timestep": timesteps(size, 1000)[:, None] * is_noisy, "audio_timestep": timesteps(size, 1000)}
+    return ltx2(config, size) | own
 
 
 def minimax_h3(config, size):
@@ -226,6 +256,24 @@ DENOISERS = {
         qwen_image_21,
     ),
     "Wan": Denoiser("WanTransformer3DModel", HEADS | {"num_layers": 2, "text_dim": 32, "ffn_dim": 64}, wan),
+    "Wan VACE": Denoiser(
+        "WanVACETransformer3DModel",
+        HEADS | {"num_layers": 3, "text_dim": 32, "ffn_dim": 64, "vace_layers": [0, 1, 2]},
+        wan_vace,
+    ),
+    "ERNIE-Image": Denoiser(
+        "ErnieImageTransformer2DModel",
+        {"hidden_size": 32, "num_attention_heads": 2, "num_layers": 2, "ffn_hidden_size": 64, "text_in_dim": 24}
+        | {"in_channels": 8, "out_channels": 8, "rope_axes_dim": (4, 6, 6)},
+        ernie_image,
+    ),
+    "Latte": Denoiser(
+        "LatteTransformer3DModel",
+        HEADS
+        | {"in_channels": 4, "num_layers": 2, "cross_attention_dim": 32, "caption_channels": 16, "patch_size": 2}
+        | {"norm_type": "ada_norm_single", "norm_elementwise_affine": False},
+        latte,
+    ),
     "HunyuanVideo": Denoiser(
         "HunyuanVideoTransformer3DModel",
         HEADS
@@ -278,6 +326,7 @@ DENOISERS = {
         | {"projection_class_embeddings_input_dim": 2816},
     ),
 }
+DENOISERS["LTX-2 with a mask"] = DENOISERS["LTX-2"]._replace(inputs=ltx2_with_a_mask)
 
 
 @torch.no_grad()

@@ -105,5 +105,6 @@ class Service:
         self.process.wait(60)
         self._reader.join()
         self.http.close()
-        assert not [line for line in self.lines if "Traceback" in line]
+        strays = [line for line in self.lines if "Traceback" in line or not line.startswith("{")]
+        assert not strays, strays
         return [json.loads(line) for line in self.lines]

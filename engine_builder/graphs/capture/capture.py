@@ -129,19 +129,30 @@ def _attempts(leaves: list[LeafForm]) -> Iterator[tuple[list[LeafForm], bool]]:
 
     torch fixes every length of 1, so a batch of one is traced as a batch of two.
     """
-    hidden_states = next((leaf for leaf in leaves if isinstance(leaf, TensorForm) and len(leaf.shape) >= 3), None)
-    rows = max(2, hidden_states.shape[0]) if hidden_states else 2
-    with_more_rows = [
-        TensorForm(leaf.dtype, (rows, *leaf.shape[1:]))
-        if isinstance(leaf, TensorForm) and leaf.shape[:1] == (1,)
-        else leaf
-        for leaf in leaves
-    ]
-    if with_more_rows != leaves:
-        yield with_more_rows, True
+    for widened in _with_two_rows(leaves):
+        if widened != leaves:
+            yield widened, True
     yield leaves, True
     if any(isinstance(leaf, int) for leaf in leaves):
         yield leaves, False
+
+
+def _with_two_rows(leaves: list[LeafForm]) -> Iterator[list[LeafForm]]:
+    """Yield the leaves of the same call with a larger batch, for each place where the batch may lie."""
+
+    def widened(is_row: Callable[[tuple[int, ...], int], bool], rows: int = 2) -> list[LeafForm]:
+        def shape_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(length + (rows - 1) * is_row(shape, axis) for axis, length in enumerate(shape))
+
+        return [leaf if isinstance(leaf, int) else TensorForm(leaf.dtype, shape_of(leaf.shape)) for leaf in leaves]
+
+    shapes = [leaf.shape for leaf in leaves if isinstance(leaf, TensorForm)]
+    first, second, *_ = next((shape for shape in shapes if len(shape) >= 3), (1, 1))
+    if first > 1 and second == 1:  # The tokens may come first.
+        yield widened(lambda shape, axis: shape[: axis + 1] in ((1,), (first, 1)))
+    if first == 1 and any(shape[:-1] == (2,) for shape in shapes):  # A table may have one row more than the batch.
+        yield widened(lambda shape, axis: axis == 0 and (shape[0] == 1 or shape[:-1] == (2,)))
+    yield widened(lambda shape, axis: axis == 0 and shape[0] == 1, max(2, first))
 
 
 def _explain_failed_trace(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """The symbolic lengths of a traced call: which axes may vary, and under what conditions the graph is right."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -34,13 +35,17 @@ def fixed(number: Any) -> Any:
 class Lengths:
     """Turns the tracer's symbols into axes that are named after the arguments, so that equal graphs get equal names."""
 
-    def __init__(self, leaves: Mapping[str, torch.Tensor], real_ranks: Sequence[int]) -> None:
+    def __init__(
+        self, leaves: Mapping[str, torch.Tensor], real_ranks: Sequence[int], attention_rows: Sequence[Any]
+    ) -> None:
         """``leaves`` are the tracer's tensors by name. A complex one has a last axis beyond its ``real_ranks``."""
         self._leaves = leaves
+        self._attention_rows = attention_rows
         self._shape_env = next(iter(leaves.values())).fake_mode.shape_env  # type: ignore[attr-defined]
         self._replacements: dict[sympy.Symbol, Length] = {}
         self._conditions = self._traced_conditions()
         self._tie_equal_lengths()
+        self._tie_equal_factors()
         self._tie_batches()
         self.fix(self._channels(real_ranks))
         self._name_axes()
@@ -109,9 +114,33 @@ class Lengths:
                     self._replace(symbol, formula)
                     break
 
+    def _tie_equal_factors(self) -> None:
+        """Where two products are equal factor by factor, as frames times patches may be, take them to stay so.
+
+        Otherwise no factor could grow without the others, and a plan would take only one size.
+        """
+        for condition in self._conditions:
+            condition = condition.xreplace(self._replacements)
+            if not isinstance(condition, sympy.Eq) or not (condition.lhs.is_Mul and condition.rhs.is_Mul):
+                continue
+            lengths: list[Any] = [length for tensor in self._leaves.values() for length in tensor.shape]
+            hints = {self.of(each): each.node.hint for each in lengths if isinstance(each, torch.SymInt)}
+            by_length = sorted(hints, key=hints.__getitem__)
+            left, right = ([each for each in by_length if each in side.args] for side in condition.args)
+            if [hints[each] for each in left] == [hints[each] for each in right]:
+                for pair in zip(left, right, strict=True):
+                    kept, replaced = sorted(pair, key=by_length.index)
+                    if replaced.is_Symbol and replaced != kept:
+                        self._replace(replaced, kept)
+
     def _batch(self) -> Any:
-        """Return the tracer's length of the batch, which is the first axis of the first tensor that holds tokens."""
-        return next((tensor.shape[0] for tensor in self._leaves.values() if tensor.ndim >= 3), 1)
+        """Return the tracer's length of the batch, which is what attention takes it to be.
+
+        Failing that, it is the first axis of the first tensor that holds tokens.
+        """
+        of_attention = (rows for rows in self._attention_rows if self.of(rows).is_Atom)
+        of_leaves = (tensor.shape[0] for tensor in self._leaves.values() if tensor.ndim >= 3)
+        return next(itertools.chain(of_attention, of_leaves), 1)
 
     def _tie_batches(self) -> None:
         """Take a first axis to be the batch if it is as long, and if some condition concerns them both."""

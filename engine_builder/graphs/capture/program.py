@@ -45,7 +45,8 @@ def write_program(
     registers = {node: index for node, (index, _) in zip(input_nodes, named, strict=True)}
     computed = [node for node in graph.nodes if node.op == "call_function"]
     registers |= {node: index for index, node in enumerate(computed, len(input_names))}
-    lengths = Lengths({names[node]: node.meta["val"] for node in input_nodes[: len(leaf_ranks)]}, leaf_ranks)
+    leaves = {names[node]: node.meta["val"] for node in input_nodes[: len(leaf_ranks)]}
+    lengths = Lengths(leaves, leaf_ranks, [cut.rows for cut in traced.cuts])
     write_call = functools.partial(_write_call, traced, lengths, literals, registers)
     untranslated: set[Node] = set()
     while True:

@@ -16,8 +16,7 @@ from engine_builder.models.networks.network import MAX_TENSOR_ELEMENTS
 from engine_builder.models.networks.shapes import BATCH, Profile, Range
 
 _SMALL_BATCH = 4
-_LONGEST_BATCH = 16
-_LONGEST_OTHER_AXIS = 2**17
+_LONGEST_AXIS = 2**17
 _SCRATCH_MARGIN = 1.5
 """A plan also holds its converted activations, and does not reuse every gap in its memory."""
 _SHORT_AXIS = 16
@@ -148,10 +147,16 @@ class ShapeRules:
 
     def _largest(self, axes: Mapping[str, int], scratch_bytes: int) -> dict[str, int]:
         """Grow the shortest axis to its next power of two, again and again, until none can grow."""
-        # Some blocks have a row for each token or frame, and their first axis is then longer than the others.
-        others = [length for axis, length in axes.items() if axis != BATCH]
-        batch = BATCH if axes.get(BATCH, 0) <= max([_SMALL_BATCH, *others]) else None
-        limits = {axis: max(_LONGEST_BATCH if axis == batch else _LONGEST_OTHER_AXIS, 2 * axes[axis]) for axis in axes}
+        limits = {axis: max(_LONGEST_AXIS, 2 * length) for axis, length in axes.items()}
+
+        def in_tokens(axis: str) -> float:
+            """Put the batch on the scale of the other axes, to decide which is the shortest."""
+            length = largest[axis]
+            if axis != BATCH:
+                return length
+            if axes[BATCH] > _SMALL_BATCH:  # It may have a row for each frame or token, so it grows in step with them.
+                return length / axes[BATCH] * max((axes[other] for other in axes if other != BATCH), default=1)
+            return _TOKENS_BEFORE_BATCH_GROWS.get(length, 8192 * length)
 
         def is_allowed(grown: dict[str, int]) -> bool:
             fits = all(grown[axis] <= limits[axis] for axis in axes) and self.scratch_bytes(grown) <= scratch_bytes
@@ -159,9 +164,7 @@ class ShapeRules:
 
         largest = dict(axes)
         while True:
-            shortest_first = sorted(
-                axes, key=lambda axis: _in_tokens(largest[axis]) if axis == batch else largest[axis]
-            )
+            shortest_first = sorted(axes, key=in_tokens)
             candidates = (largest | {axis: length} for axis in shortest_first for length in _longer(largest[axis]))
             grown = next(filter(is_allowed, candidates), None)
             if grown is None:
@@ -171,8 +174,3 @@ class ShapeRules:
 
 def _longer(length: int) -> list[int]:
     return [1 << length.bit_length(), 2 * length, *([length + 1] if length < _SHORT_AXIS else [])]
-
-
-def _in_tokens(length: int) -> int:
-    """Put the batch on the scale of the other axes, to decide which is the shortest."""
-    return _TOKENS_BEFORE_BATCH_GROWS.get(length, 8192 * length)

@@ -79,6 +79,8 @@ class Cut(NamedTuple):
 
     function: AttentionFunction
     structure: Structure
+    rows: Any
+    """The length of its queries' first axis."""
     keys: Any
     """The number of keys that each query sees."""
     kinds: list[Any]
@@ -167,7 +169,7 @@ def _cut_at_attention(
         raise CaptureError(f"it gives its attention {error}") from None
     tensors = [leaf for leaf in call.leaves if isinstance(leaf, torch.Tensor)]
     keys = tensors[1].shape[function.token_axis(**kwargs)]
-    cuts.append(Cut(function, call.structure, keys, list(map(kind_of, call.leaves))))
+    cuts.append(Cut(function, call.structure, tensors[0].shape[0], keys, list(map(kind_of, call.leaves))))
     lengths = [leaf for leaf in call.leaves if isinstance(leaf, torch.SymInt)]
     _tie_lengths(*tensors)
     return _attention_operator()(tensors, lengths, list(function.result_shape(*args, **kwargs)), len(cuts) - 1)

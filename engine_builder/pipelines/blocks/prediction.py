@@ -15,8 +15,8 @@ from engine_builder.weights.layer_format import FP16_SUMS, OWN_TYPE, LayerFormat
 
 _GLUE_PASSES = 2.5
 """A plan's glue moves about this many times the bytes of its layers' results."""
-_WIDENING_BYTES = 28
-"""Scaling an 8-bit weight and rotating it back, in fp32, moves this many bytes for each value."""
+_WIDENING_BYTES = 3 + 4 + 4
+"""Casting an 8-bit weight to 16 bits, rotating it back and scaling it moves this many bytes for each value."""
 
 _BYTES_IN = {FP16_SUMS: 2, "fp8": 1, "int8": 1, "nvfp4": 0.5}
 

@@ -86,8 +86,8 @@ class QuantizedWeight(torch.Tensor):
     def _all_floats(self) -> torch.Tensor:
         if self.scales is None:
             return self.stored_values
-        floats = rotate(self.stored_values.float() * self.scales, self.layer_format.rotation_size)
-        return floats.to(self.dtype).contiguous()
+        floats = rotate(self.stored_values.to(self.dtype), self.layer_format.rotation_size)
+        return floats.mul_(self.scales).contiguous()
 
     def to_float(self) -> torch.Tensor:
         floats = self._all_floats()

@@ -111,9 +111,7 @@ class Rehearsal:
         capture, fit, _ = captures.find_or_capture(described)
         capture.shape_rules.check_fits_tensorrt(fit.axes)
         for card in cards_served_by(self.target, self._spec.device):
-            for formats in (
-                [described.formats, {}] if described.formats else [{}]
-            ):  # A LoRA takes a block out of 8 bits.
+            for formats in (described.formats, {}):  # A LoRA takes a block out of 8 bits.
                 for form in forms_of(capture, described._replace(formats=formats), fit.axes, card):
                     self._add_jobs(captures.name, form, fit.axes)
         self.modules_read.update(filter(None, map(module_of, capture.reads.globals.values())))
