@@ -1,6 +1,7 @@
 """Diffusion models on TensorRT: build engines once, and find them again. docs/python.md is the guide."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     from engine_builder.pipelines.engines import Engines
     from engine_builder.plans.plan import Engine
     from engine_builder.weights.in_memory import InMemory
+
+# ONNX Runtime otherwise stores an identifier of this machine, and reports on each model that it runs.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Acceleration",

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import settings
 from msgspec.structs import replace
 
-os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+os.environ |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "1"}
+os.environ |= dict.fromkeys(("HF_HUB_DISABLE_TELEMETRY", "ORT_DISABLE_TELEMETRY", "DO_NOT_TRACK"), "1")
 for name in [name for name in os.environ if name.startswith(("AWS_", "TRT_BUILD_", "RAY_"))]:
     del os.environ[name]
 os.environ |= {

@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 from tests.benchmarks.measure import Table, measure, trt_build
+from tests.support.command import COMMAND
 
 SECTIONS = ("again", "comfyui", "evening", "loras", "dry-run", "commands")
 IMPORTS = "import torch, diffusers.pipelines.z_image.pipeline_z_image, transformers.models.qwen3.modeling_qwen3"
@@ -216,7 +217,7 @@ def time_commands(table, work):
             commands["`bundle`"] = ("bundle", *request, *cache, "--out", work / "bundle")
             commands["`generate`, from the bundle"] = ("generate", work / "bundle", *drawing)
         for name, words in commands.items():
-            rows.setdefault(name, []).append(trt_build(*words, sample=False)["seconds"])
+            rows.setdefault(name, []).append(measure(*COMMAND, *words, sample=False)["seconds"])
         for name, seconds in time_routes(work, model, cache, has_weights=model is small):
             rows.setdefault(name, []).append(seconds)
     print("\n| Seconds | Small | Full size |\n|---|---|---|")

@@ -21,7 +21,7 @@ from engine_builder.pipelines.blocks.finding import find_denoisers
 from engine_builder.pipelines.blocks.memory import estimate_pipeline_memory, tuned_size
 from engine_builder.pipelines.blocks.rehearsal import Rehearsal
 from engine_builder.pipelines.blocks.usual_calls import try_each, usual_calls
-from engine_builder.pipelines.blocks.weightless import fill_with_zeros, weightless_pipeline
+from engine_builder.pipelines.blocks.weightless import fill_with_zeros, run_one_layer_of_each_kind, weightless_pipeline
 from engine_builder.plans.target import Target, stock_float_type
 from engine_builder.runtime.memory_estimate import estimate_memory
 from engine_builder.runtime.memory_verdict import MemoryEstimate
@@ -72,9 +72,11 @@ def _rehearse_pipeline(
         raise InputError(f"{spec.model}: diffusers cannot make its pipeline from its configs: {error}") from error
     memory = estimate_pipeline_memory(pipeline.components, spec, tuned_size(spec), target=target)
     pipeline.set_progress_bar_config(disable=True)
-    for component in pipeline.components.values():
+    for name, component in pipeline.components.items():
         if isinstance(component, torch.nn.Module) and hasattr(component, "decode"):
             vars(component)["decode"] = _stop
+        elif isinstance(component, torch.nn.Module) and name.startswith("text_encoder"):
+            run_one_layer_of_each_kind(component)
     rehearsal = Rehearsal(find_denoisers(pipeline), spec, target, store, report)
     rehearsal.modules_read.add(type(pipeline).__module__)
     sizes = [size for ends in spec.size_ranges for size in (ends.opt, ends.min, ends.max) if size]

@@ -1,9 +1,11 @@
 """Connect one kind of call of one layer to its plans: which tensors go in, and what becomes of those that come out."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from engine_builder.core.errors import CaptureError
@@ -128,5 +130,12 @@ def deliver_zeros(capture: Capture, axes: Mapping[str, int], call: Flattened) ->
     outputs = []
     for symbolic_shape, dtype in zip(capture.result_shapes, capture.effects.output_types, strict=True):
         shape = [int(evaluate(length, axes)) for length in symbolic_shape]
-        outputs.append(torch.zeros(shape[:-1] if dtype.is_complex else shape, dtype=dtype, device=device_of(call)))
+        outputs.append(zeros(shape[:-1] if dtype.is_complex else shape, dtype, device_of(call)))
     return deliver(capture.effects, call, outputs)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """numpy's zeros cost nothing until they are touched, and torch's are written at once."""
+    if device.type != "cpu" or 0 in shape:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)

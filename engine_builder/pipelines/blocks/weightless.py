@@ -4,12 +4,15 @@ Every weight is one zero, repeated without taking memory, and every matrix produ
 pipeline's code runs as it is, so masks, positions and lengths are the real ones.
 """
 
+import functools
+import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engine_builder.core.diffusers_internals import names_kept_in_fp32
 from engine_builder.models.checkpoints.pipeline_index import (
@@ -18,7 +21,10 @@ from engine_builder.models.checkpoints.pipeline_index import (
     library_class,
     pipeline_class,
 )
+from engine_builder.pipelines.blocks.finding import find_blocks
+from engine_builder.pipelines.blocks.hooks import install_innermost
 from engine_builder.pipelines.blocks.progress_bars import without_progress_bars
+from engine_builder.pipelines.blocks.route import zeros
 
 _PRODUCTS = frozenset(
     {"linear", "matmul", "__matmul__", "bmm", "addmm", "baddbmm", "embedding", "scaled_dot_product_attention"}
@@ -36,7 +42,22 @@ class SkippedProducts(TorchFunctionMode):
             return func(*args, **kwargs or {})
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs or {}))
         result = func(*meta_args, **meta_kwargs)
-        return torch.zeros(result.shape, dtype=result.dtype)
+        return zeros(result.shape, result.dtype, torch.device("cpu"))
+
+
+def run_one_layer_of_each_kind(encoder: torch.nn.Module) -> None:
+    """Without weights, only the shapes of a layer's results matter, so the next layer may give the same tensors."""
+    results: dict[Hashable, Any] = {}
+
+    def call(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor))
+        key = (type(layer), *(each.shape for each in itertools.chain(tensors, layer.parameters())))
+        if key not in results:
+            results[key] = type(layer).forward(layer, *args, **kwargs)
+        return results[key]
+
+    for layer in find_blocks(encoder):
+        install_innermost(layer, functools.partial(call, layer))
 
 
 def fill_with_zeros(model: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
