@@ -33,7 +33,7 @@ def test_the_examples_of_whole_plans_run(built, shared, model, make_model, tmp_p
     monkeypatch.setattr("engine_builder.plans.target.PORTABLE_GPUS", ("sm89",))  # the shared plans are for this one
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     names = {}
-    exec("\n".join(blocks(ROOT / "docs/python.md", "python")[1:]), names)
+    exec("\n".join(blocks(ROOT / "docs/python.md", "python")[2:]), names)
     assert {names[name].size for name in ("image", "again", "attached")} == {(320, 256)}
     assert names["noise"].shape == names["latents"].shape
     assert "height 1536 is outside" in capsys.readouterr().out
