@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,7 +27,6 @@ from engine_builder.models.networks.block import Block
 from engine_builder.models.networks.shapes import shape_at
 from engine_builder.plans.bindings import import_builder, tensorrt_logger
 from engine_builder.plans.plan import Plan
-from engine_builder.plans.weight_inputs import WeightInput
 
 
 class TimingCache(Protocol):
@@ -134,7 +133,7 @@ def _compile(
     if compilation.counting:
         compiled.flops = flops_in(trt, network)
         compiled.linear_flops = compiled.flops and linear_flops_in(network)
-    declare_formats(trt, network, compilation.plan.weight_inputs, compilation.plan.precision)
+    declare_formats(trt, network, compilation.plan)
     config = make_builder_config(trt, builder, compilation.plan, compilation.optimization_level, compilation.counting)
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, compilation.workspace_bytes)
     # TensorRT does not keep the monitor alive, so a name must hold it until the build is over.
@@ -206,13 +205,15 @@ def parse(parser: Any, model: onnx.ModelProto, weights: Mapping[str, NDArray[Any
         raise BuildError(f"TensorRT cannot read the graph.\n{errors}")
 
 
-def declare_formats(trt: Any, network: Any, weight_inputs: Sequence[WeightInput], precision: str) -> None:
+def declare_formats(trt: Any, network: Any, plan: Plan) -> None:
     """Fix the layout of every input and output, so that the builder is free to choose none of them."""
     formats = {
-        weight.name: trt.TensorFormat.HWC if precision == "fp32" or weight.shape[1] % 8 else trt.TensorFormat.HWC8
-        for weight in weight_inputs
+        weight.name: trt.TensorFormat.HWC if plan.precision == "fp32" or weight.shape[1] % 8 else trt.TensorFormat.HWC8
+        for weight in plan.weight_inputs
         if weight.channels_last
     }
+    if isinstance(plan.network, Block):
+        formats |= dict.fromkeys(plan.network.channels_last, trt.TensorFormat.DHWC8)
     for tensor in (
         *map(network.get_input, range(network.num_inputs)),
         *map(network.get_output, range(network.num_outputs)),

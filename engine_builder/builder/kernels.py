@@ -27,11 +27,11 @@ _LARGE_TENSOR = 4_000_000
 _ROTATION = re.compile(r"rotation(_\d+)?_constant")
 _KINDS = {
     "attention": r"(?i)kgen _\w*mha",
-    "convolution": r"correlation |CaskConvolution |kgen __myl_Corr",
+    "convolution": r"correlation |CaskConvolution |\w+ __myl_Corr",
     "matmul": r"gemm |CaskGemm|\w+ __(myl_Fc|fc)",
     "norm": r"kgen __myl_\w*(Gnor|Mean|Sqrt)",
     "scalar": r"(cast|reshape) ",
-    "elementwise": r"kgen ",
+    "elementwise": r"kgen |runtime_function __myl_(Resi|Conc)",
 }
 
 

@@ -185,7 +185,12 @@ def print_records(records: list[Record]) -> None:
         if record.stage == "load":
             load_times.append(f"{record.variant} {record.value:.2f} s")
         else:
-            row_key = (record.size, record.batch, record.stage, record.variant)
+            row_key = (
+                record.size + (f"x{record.frames}" if record.frames else ""),
+                record.batch,
+                record.stage,
+                record.variant,
+            )
             values_by_case.setdefault(row_key, {})[record.metric] = record.value
     rows = []
     # The variant is left out of the sort key, so that variants stay in the order in which they were measured.

@@ -1,4 +1,4 @@
-"""Define ``trt-build generate``, which makes images from the command line."""
+"""Define ``trt-build generate``, which makes images and clips from the command line."""
 
 import contextlib
 import itertools
@@ -32,7 +32,7 @@ from engine_builder.generation.tags import resolve_prompt_tags, tag_search_roots
     type=click.Path(path_type=Path),
     default="out",
     show_default=True,
-    help="Write the images to this folder, or under this .png name. No file is overwritten.",
+    help="Write to this folder, or under this .png or .mp4 name. No file is overwritten.",
 )
 @running_options
 def generate(
@@ -45,9 +45,9 @@ def generate(
     out: Path,
     **arguments: Any,
 ) -> None:
-    """Make images, first building any engines that are missing.
+    """Make images or clips, first building any engines that are missing.
 
-    MODEL may also be the diffusers folder or Hub id of any transformer that draws or edits images. It then runs in its
+    MODEL may also be the diffusers folder or Hub id of any transformer that makes images or video. It then runs in its
     stock pipeline, on block plans, and an option that the pipeline lacks is refused. If a model does not fit in the
     GPU's memory, its text encoders leave the GPU, and then its transformer is offloaded.
     """
@@ -64,16 +64,19 @@ def generate(
         context = Context(EngineCache(cache_dir), runtime, report, build=not no_build, takes_cached_swappable=True)
         model = open_model(options, context, weights_from, has_image=params.image is not None)
         params = with_defaults(model, params)
+        suffix = ".mp4" if model.makes_video else ".png"
+        if stem.suffix not in ("", suffix):
+            raise InputError(f"--out {out}: {model.title} makes {suffix} files. Name one of those, or a folder.")
         placement = place(model, [params], GpuMemory())
         from engine_builder.generation.draw import draw, timing_summary
-        from engine_builder.generation.metadata import png_bytes
+        from engine_builder.generation.metadata import file_bytes
         from engine_builder.runtime.timeline import Timeline
 
         images = []
         with load(model, placement) as loaded:
             timeline = Timeline(loaded.gpu)
             for picture in draw(loaded, [(params, report)], timeline, report):
-                path = _save_png(png_bytes(picture, loaded), stem, picture.seed)
+                path = _save(file_bytes(picture, loaded), stem, suffix, picture.seed)
                 images.append({"path": path, "prompt": picture.prompt, "seed": picture.seed})
             stage_seconds = timeline.samples()
             timing = timing_summary(timeline, len(images), runtime)
@@ -82,7 +85,7 @@ def generate(
         return
     _print_stage_times(stage_seconds)
     on_cpu = ", on the CPU" if runtime == "onnx" else ""
-    click.echo(f"{timing['images_per_second']:.3g} images a second{on_cpu}")
+    click.echo(f"{timing['images_per_second']:.3g} {'clips' if model.makes_video else 'images'} a second{on_cpu}")
     click.echo("\n".join(str(image["path"]) for image in images))
 
 
@@ -102,25 +105,26 @@ def _print_stage_times(stage_seconds: dict[str, list[float]]) -> None:
 
 def _output_stem(out: Path) -> Path:
     """Check ``--out``, and return the path that images are named after: ``NAME.png``, or ``FOLDER/image``."""
-    if out.suffix.lower() in (".jpg", ".jpeg", ".webp"):
-        raise InputError(f"--out {out}: images are written as PNG. Name a folder or a .png file.")
-    stem = out.with_suffix(".png") if out.suffix.lower() == ".png" else out / "image"
+    suffix = out.suffix.lower()
+    if suffix in (".jpg", ".jpeg", ".webp", ".gif", ".webm", ".mov", ".mkv"):
+        raise InputError(f"--out {out}: images are written as PNG, and clips as MP4. Name a folder or such a file.")
+    stem = out.with_suffix(suffix) if suffix in (".png", ".mp4") else out / "image"
     nearest_existing = next(folder for folder in stem.absolute().parents if os.path.exists(folder))
     if not (nearest_existing.is_dir() and os.access(nearest_existing, os.W_OK)):
         raise InputError(f"--out {out}: {nearest_existing} is not a folder that you can write to.")
     return stem
 
 
-def _save_png(png: bytes, stem: Path, seed: int) -> Path:
-    """Write an image under the first free name, and return its path.
+def _save(data: bytes, stem: Path, suffix: str, seed: int) -> Path:
+    """Write a file under the first free name, and return its path.
 
-    The name includes the seed, unless the user chose a ``.png`` name. A name that is taken gets -2, -3 and so on.
+    The name includes the seed, unless the user chose it. A name that is taken gets -2, -3 and so on.
     """
-    name = stem.stem if stem.suffix == ".png" else f"{stem.stem}-{seed}"
+    name = stem.stem if stem.suffix else f"{'clip' if suffix == '.mp4' else 'image'}-{seed}"
     for number in itertools.count(1):
-        path = stem.with_name(f"{name}.png" if number == 1 else f"{name}-{number}.png")
+        path = stem.with_name(f"{name}{suffix}" if number == 1 else f"{name}-{number}{suffix}")
         if not os.path.lexists(path):
             with contextlib.suppress(FileExistsError):  # Another process may take the name first.
-                write_atomically(path, png, overwrite=False)
+                write_atomically(path, data, overwrite=False)
                 break
     return path

@@ -130,7 +130,9 @@ def _inspect(
 
     target = block_target(spec)
     report("note", message=f"Target: {target}")
-    rehearsal, _ = rehearse(dataclasses.replace(spec, opt_size=size) if size else spec, store, target, report)
+    rehearsal, _ = rehearse(
+        dataclasses.replace(spec, opt_size=size) if size else spec, store, target, report, with_vae=False
+    )
     return inspect_blocks(rehearsal.first_step, spec, rehearsal.target, store, chosen_card, report, "SDPA")
 
 

@@ -9,7 +9,7 @@ import msgspec
 from engine_builder.cli.output import print_table
 from engine_builder.core.units import format_bytes
 from engine_builder.models.spec import Spec
-from engine_builder.runtime.memory_verdict import MemoryEstimate, MemoryVerdict, judge_for_spec
+from engine_builder.runtime.memory_verdict import MemoryEstimate, MemoryVerdict, describe_size, judge_for_spec
 
 
 class MemoryTable:
@@ -53,7 +53,7 @@ def _row(spec: Spec, verdict: MemoryVerdict) -> tuple[str, ...]:
     ]
     return (
         " + ".join(names) + (f" in {spec.precision}" if spec.precision else ""),
-        f"{verdict.width}x{verdict.height}",
+        describe_size(verdict),
         format_bytes(verdict.weight_bytes) + ("*" if verdict.widened_parts else ""),
         format_bytes(verdict.working_bytes),
         format_bytes(verdict.needed_bytes),

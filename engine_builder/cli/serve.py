@@ -74,6 +74,12 @@ from engine_builder.server.recipes import Recipe
     default=Configuration.max_cache,
     help="Build nothing once the cache is this large. A cache that gc --set-limit keeps in bounds has no such stop.",
 )
+@click.option(
+    "--max-clips",
+    metavar="SIZE",
+    default=Configuration.max_clips,
+    help="Keep this much of finished clips in the folder for temporary files. The oldest go first.",
+)
 @click.option("--max-builds", type=click.IntRange(1, 64), default=1, help="Run at most this many builds at once.")
 @click.option(
     "--max-queue",
@@ -89,7 +95,7 @@ from engine_builder.server.recipes import Recipe
 @sign_option
 @cache_option
 def serve(preload: tuple[str, ...], **options: Any) -> None:
-    """Build engines, hand them out and generate images over HTTP."""
+    """Build engines, hand them out and generate images and clips over HTTP."""
     models_dir = options["models_dir"]
     names = []
     recipes: dict[str, Recipe] = {}

@@ -29,6 +29,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     stage: str
     """The name of a part, ``end_to_end``, or ``load``."""
     size: str = ""
+    frames: int = 0
     batch: int = 0
     steps: int = 0
     samples: int = 1
@@ -40,7 +41,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def case(self) -> tuple[object, ...]:
         """The fields that must be equal for two records to measure the same thing."""
-        return self.variant, self.stage, self.size, self.batch, self.steps, self.metric
+        return self.variant, self.stage, self.size, self.frames, self.batch, self.steps, self.metric
 
 
 def latency_statistics(seconds: Sequence[float]) -> dict[str, float]:

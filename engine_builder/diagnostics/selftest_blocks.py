@@ -31,7 +31,7 @@ def try_blocks(report: Reporter, runtime: str, spec: Spec, cache: Path) -> tuple
     # A block this small may well be faster in torch, and the point is to run its plan.
     plans = Plans(spec, Store(cache), runtime, "build", report, insist=True)
     errors = []
-    with Acceleration({"transformer": model}, spec, plans, Relay(report)) as acceleration:
+    with Acceleration({"transformer": model}, {}, spec, plans, Relay(report)) as acceleration:
         for size in _SIZES:
             inputs = _inputs(stock, *size, device)
             ours, theirs = (each(**inputs).sample.float() for each in (model, stock))

@@ -161,6 +161,6 @@ def _measure_variant(
             if loaded.batch_for(params) < params.count:
                 raise InputError(f"--batches does not apply to {loaded.model.title}, which draws one image at a time.")
             report("started", variant, "bench", f"{params.size} x{params.count}")
-            case_record = functools.partial(record, size=str(params.size), batch=params.count)
+            case_record = functools.partial(record, size=str(params.size), frames=params.frames, batch=params.count)
             yield from measure(loaded, params, repeats, idle_memory, case_record)
             report("finished", variant, "bench")

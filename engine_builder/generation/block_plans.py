@@ -1,4 +1,4 @@
-"""Keep a loaded model's denoisers on block plans, and send what happens to them to whichever request is running."""
+"""Keep a loaded model on block plans, and send what happens to them to whichever request is running."""
 
 import contextlib
 import gc
@@ -32,11 +32,13 @@ class BlockPlans:
         self._denoisers: list[torch.nn.Module] = []
         self._relay = Relay(DISCARD)
 
-    def accelerate(self, denoisers: dict[str, torch.nn.Module], insist: bool = False) -> None:
+    def accelerate(
+        self, denoisers: dict[str, torch.nn.Module], vaes: dict[str, torch.nn.Module], insist: bool = False
+    ) -> None:
         """Do what ``accelerate`` does, with all of the spec's options. Call it before offloading is set up."""
         on_miss: OnMiss = "build" if self._build else "raise"
         plans = Plans(self.spec, self._store, self.runtime, on_miss, self._relay.report, insist)
-        self._acceleration = Acceleration(denoisers, self.spec, plans, self._relay)
+        self._acceleration = Acceleration(denoisers, vaes, self.spec, plans, self._relay)
         self._denoisers = list(denoisers.values())
 
     def reporting_to(self, warned: Sequence[Reporter], progress: Reporter) -> contextlib.AbstractContextManager[None]:

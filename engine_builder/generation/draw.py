@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,17 +12,25 @@ from PIL import Image
 
 from engine_builder.core.errors import Error, InputError, is_out_of_memory
 from engine_builder.core.events import SILENT, Reporter
+from engine_builder.generation.clips import Clip, clip_from
 from engine_builder.generation.ignored_options import ignored_option_warnings
 from engine_builder.generation.model import LoadedModel, OpenedModel, Prompt
 from engine_builder.generation.parameters import Parameters, flag_of
 from engine_builder.generation.previews import Previews, show_previews
 from engine_builder.generation.signature import ARGUMENT_NAMES
+from engine_builder.models.checkpoints.pipeline_call import (
+    FPS_ARGUMENTS,
+    FRAME_ARGUMENTS,
+    argument_among,
+    call_defaults,
+)
+from engine_builder.models.options.sizes import Size
 from engine_builder.pipelines.flow_scheduler import FlowScheduler
 from engine_builder.runtime.timeline import Timeline
 
 
 class Picture(NamedTuple):
-    """A PIL image, with the request, the prompt and the seed that it was drawn from."""
+    """A PIL image or a ``Clip``, with the request, the prompt and the seed that it was drawn from."""
 
     image: Any
     request_index: int
@@ -62,7 +70,9 @@ def draw(
             with loaded.pipeline(params, timeline) as pipe:
                 images = _sample(model, pipe, params, [params.image] * len(batch), shared, progress, wishes)
             if "size" in params.given and images[0].size != params.size and batch[0] is pending[0]:
-                reports[0].warn(f"{model.title} drew {images[0].width}x{images[0].height} in place of {params.size}.")
+                reports[0].warn(f"{model.title} drew {Size(*images[0].size)} in place of {params.size}.")
+            if model.spec.frames and not params.seconds and len(images[0].frames) != params.frames:
+                reports[0].warn(f"{model.title} made {len(images[0].frames)} frames in place of {params.frames}.")
             if params.upscale > 1:
                 second_pass = params.second_pass(images[0], model.side_step)
                 with loaded.pipeline(second_pass, timeline) as second_pipe:
@@ -108,9 +118,9 @@ def _sample(
     progress: Reporter,
     wishes: Sequence[tuple[int, Previews | None]] = (),
 ) -> list[Any]:
-    """Run the pipeline once, and return its PIL images. ``starts`` has each image's starting image, or None."""
+    """Run the pipeline once, and return its PIL images or its clip. ``starts`` has each one's image, or None."""
     is_modular = hasattr(pipe, "blocks")
-    takes = {each.name for each in pipe.blocks.inputs} if is_modular else inspect.signature(pipe.__call__).parameters
+    takes = call_defaults(pipe)
     arguments = shared | _image_arguments(model, params, starts, "control_image" in takes)
     for field in ("steps", "guidance", "true_cfg_scale"):
         if ARGUMENT_NAMES[field] in takes and model.passes(field, params):
@@ -131,6 +141,8 @@ def _sample(
 
     lacking = [field for field, name in _IMAGE_ARGUMENTS.items() if name in takes and name not in arguments]
     with watching_steps(pipe, before_step), _explaining_failure(type(pipe).__name__, lacking):
+        if params.frames:
+            return [_sample_clip(model, pipe, params, arguments, takes)]
         images = list(pipe(**arguments, output="images") if is_modular else pipe(**arguments)[0])
     if len(images) != len(starts) or not all(hasattr(image, "save") for image in images):
         raise InputError(f"{type(pipe).__name__} does not give one image for a prompt.", "Call it from Python.")
@@ -139,6 +151,23 @@ def _sample(
     # The VAE changes every pixel a little. The mask's edge is at half brightness, which is where diffusers puts it.
     mask = _resized(params.mask, params).convert("L").point(lambda value: 255 if value >= 128 else 0)
     return [Image.composite(image, _resized(params.image, params).convert("RGB"), mask) for image in images]
+
+
+def _sample_clip(
+    model: OpenedModel, pipe: Any, params: Parameters, arguments: dict[str, Any], takes: Collection[str]
+) -> Clip:
+    assert params.fps
+    for field, spellings in (("frames", FRAME_ARGUMENTS), ("fps", FPS_ARGUMENTS)):
+        if (name := argument_among(takes, spellings)) and model.passes(field, params):
+            value = getattr(params, field)
+            arguments[name] = int(value) if value == int(value) else value
+    try:
+        outputs = pipe(**arguments, output_type="pil")
+    except RuntimeError as error:
+        if type(pipe).__name__ == model.title or is_out_of_memory(error):
+            raise
+        raise ValueError(f"its denoiser does not start from an --image ({error})") from error
+    return clip_from(outputs.values if hasattr(pipe, "blocks") else outputs, pipe, params.fps)
 
 
 _IMAGE_ARGUMENTS = {"image": "image", "mask": "mask_image", "control_images": "control_image"}
@@ -180,15 +209,16 @@ def watching_steps(pipe: Any, before_step: Callable[..., None]) -> Iterator[None
     if scheduler is None:
         yield
         return
-    original_step = scheduler.step
     numbers = itertools.count(1)
+    own_step = type(scheduler).step
 
-    @functools.wraps(original_step)
-    def step(*args: Any, **options: Any) -> Any:
-        before_step(next(numbers), getattr(pipe, "num_timesteps", None) or len(scheduler.timesteps), *args[:3])
-        return original_step(*args, **options)
+    @functools.wraps(own_step)
+    def step(self: Any, *args: Any, **options: Any) -> Any:
+        if self is scheduler:  # A pipeline may step its sound with a deep copy, to which this is then bound.
+            before_step(next(numbers), getattr(pipe, "num_timesteps", None) or len(scheduler.timesteps), *args[:3])
+        return own_step(self, *args, **options)
 
-    scheduler.step = step
+    scheduler.step = types.MethodType(step, scheduler)
     try:
         yield
     finally:

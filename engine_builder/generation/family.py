@@ -155,7 +155,7 @@ class FamilyModel(OpenedModel):
             fields |= {"image": white, "strength": 1.0}
         return fields | ({"ip_image": white} if self.spec.ip_adapter else {})
 
-    def estimate_memory(self, size: Size, images: int, encodes: bool) -> MemoryEstimate | None:
+    def estimate_memory(self, size: Size, images: int, encodes: bool, frames: int) -> MemoryEstimate | None:
         if self.bundle or self.spec.parts:
             return None
         parts = self._parts_without(() if encodes else ["vae_encoder"])

@@ -1,4 +1,4 @@
-"""A stock pipeline in memory, with its denoisers on block plans."""
+"""A stock pipeline in memory, with its denoisers and its VAE on block plans."""
 
 import contextlib
 import inspect
@@ -16,7 +16,7 @@ from engine_builder.generation.stock_loras import PipelineLoras
 from engine_builder.generation.watching import watching
 from engine_builder.models.families.identity import Model
 from engine_builder.models.spec import with_bare_file_names
-from engine_builder.pipelines.blocks.finding import find_denoisers
+from engine_builder.pipelines.blocks.finding import find_denoisers, find_vaes
 from engine_builder.plans.target import stock_float_type
 from engine_builder.runtime.memory_verdict import WAYS
 from engine_builder.runtime.timeline import Timeline
@@ -37,7 +37,9 @@ class LoadedStock(LoadedModel):
         try:
             if blocks != "never":  # Weights must be put in 8 bits before they are offloaded.
                 with self.block_plans.reporting_to([context.report], context.report):
-                    self.block_plans.accelerate(find_denoisers(self.pipe), insist=blocks == "always")
+                    self.block_plans.accelerate(
+                        find_denoisers(self.pipe), find_vaes(self.pipe), insist=blocks == "always"
+                    )
             self._loras.use(model.spec.loras, context.cache.store.memo, context.report)
             place_components(self.pipe.components, placement.way, self.block_plans.device)
         except BaseException:
@@ -46,7 +48,7 @@ class LoadedStock(LoadedModel):
 
     def batch_for(self, params: Parameters) -> int:
         """A batch encodes its starting image once, with the first seed, which would change the other seeds' images."""
-        has_images = params.image is not None or params.control_images or params.upscale > 1
+        has_images = params.image is not None or params.control_images or params.upscale > 1 or params.frames
         return self.batch if self.model.signature_for(params).takes("num_images_per_prompt") and not has_images else 1
 
     @contextlib.contextmanager

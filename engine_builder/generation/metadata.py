@@ -1,6 +1,7 @@
-"""Write a PNG that records how its image was made.
+"""Write a PNG or an MP4 that records how it was made.
 
-It has two text chunks: ``parameters``, which Stable Diffusion UIs read, and ``trt-build``, which is JSON.
+A PNG has two text chunks: ``parameters``, which Stable Diffusion UIs read, and ``trt-build``, which is JSON. An MP4 has
+that JSON as its comment.
 """
 
 import inspect
@@ -14,6 +15,7 @@ import msgspec
 from PIL import PngImagePlugin
 
 from engine_builder.core.files import absolute, as_utf8
+from engine_builder.generation.clips import Clip, mp4_bytes
 from engine_builder.generation.draw import Picture
 from engine_builder.generation.model import LoadedModel, OpenedModel
 from engine_builder.generation.parameters import Parameters, flag_of
@@ -44,11 +46,11 @@ _A1111_SAMPLER_NAMES = {
 _IMAGE_FIELDS = ("image", "more_images", "mask", "ip_image", "control_images")
 _OPTIONS = ("size", "steps", "guidance", "true_cfg_scale", "strength")
 """The command names each of these that the pipeline was given, since another day's default may differ."""
-_NOT_OPTIONS = {"prompts", "count", "seed", "literal", "control_scales", *_IMAGE_FIELDS}
+_NOT_OPTIONS = {"prompts", "count", "seed", "literal", "lossless", "control_scales", *_IMAGE_FIELDS}
 
 
-def png_bytes(picture: Picture, loaded: LoadedModel) -> bytes:
-    """Encode the picture as a PNG with both text chunks. A setting that the pipeline lacks is recorded as null."""
+def file_bytes(picture: Picture, loaded: LoadedModel) -> bytes:
+    """Encode the picture as a PNG, or its clip as an MP4. A setting that the pipeline lacks is recorded as null."""
     model, params, made_from = loaded.model, picture.params, loaded.made_from()
 
     def if_passed(field: str, value: Any) -> Any:
@@ -72,6 +74,8 @@ def png_bytes(picture: Picture, loaded: LoadedModel) -> bytes:
         "engines": loaded.plan_keys(),
         "command": _command(picture, model),
     }
+    if isinstance(clip := picture.image, Clip):
+        return mp4_bytes(clip, json.dumps(settings | {"frames": len(clip.frames), "fps": clip.fps}), params.lossless)
     prompts = [_a1111_prompt(text, params, model) for text in (picture.prompt, params.negative_prompt)]
     info = PngImagePlugin.PngInfo()
     fields = _a1111_fields(picture, settings, made_from, model)
@@ -107,7 +111,7 @@ def _command(picture: Picture, model: OpenedModel) -> list[str]:
             options.append((field, _bare_name(image.info.get("path", f"{field}.png"))))
     words += ["--runtime", model.context.runtime]
     words += [f"{flag_of(field)}={value}" for field, value in options if value is not None]
-    return words + ["--literal"] * params.literal
+    return words + ["--literal"] * params.literal + ["--lossless"] * params.lossless
 
 
 def a1111_text(prompt: str, negative_prompt: str, model: Model, fields: dict[str, Any]) -> str:

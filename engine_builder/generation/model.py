@@ -49,6 +49,7 @@ class OpenedModel(ABC):
     """Whether the denoiser takes the guidance scale as an input."""
     edits: bool = False
     """Whether it reads an image as a reference, and adds no noise to it."""
+    makes_video: bool = False
     batches_requests: bool = False
     """Whether several prompts may share a call without changing each other's images."""
 
@@ -107,7 +108,7 @@ class OpenedModel(ABC):
         """Return what a request for timing or preloading must set, with this picture for each image."""
 
     @abstractmethod
-    def estimate_memory(self, size: Size, images: int, encodes: bool) -> MemoryEstimate | None:
+    def estimate_memory(self, size: Size, images: int, encodes: bool, frames: int) -> MemoryEstimate | None:
         """Return its need of GPU memory, or None if the user has chosen what goes on the GPU."""
 
     def whole_plans(self, way: Way, requests: Sequence[Parameters]) -> Engines | None:

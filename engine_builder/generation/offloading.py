@@ -71,7 +71,7 @@ class OffloadedDenoiser:
         tensors.clear()  # A weight that is put in 8 bits can then be freed at once.
         self._weights = ModuleWeights(transformer, weights)
         with self._plans.reporting_to([report], report):
-            self._plans.accelerate({self._part: transformer})
+            self._plans.accelerate({self._part: transformer}, {})
         offload_blocks(transformer, self._plans.device)
         report("finished", self._part, "load")
 

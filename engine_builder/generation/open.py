@@ -8,7 +8,7 @@ from engine_builder.core.errors import InputError
 from engine_builder.generation.context import Context
 from engine_builder.generation.family import FamilyModel
 from engine_builder.generation.model import OpenedModel
-from engine_builder.generation.parameters import Parameters
+from engine_builder.generation.parameters import CLIP_FIELDS, Parameters, flag_of
 from engine_builder.generation.pasted_settings import apply_pasted_settings
 from engine_builder.generation.signature import edits_images
 from engine_builder.generation.stock import StockModel
@@ -42,6 +42,11 @@ def open_model(
 def with_defaults(model: OpenedModel, params: Parameters) -> Parameters:
     """Fill the fields that the user did not set, from any pasted settings or else from the model's own."""
     report = model.context.report
+    for field in () if model.makes_video else CLIP_FIELDS:
+        if getattr(params, field):
+            raise InputError(
+                f"{flag_of(field)} does not apply to {model.title}, which makes still images.", "Leave it out."
+            )
     params = _filled(model, params)
     if params.pasted_settings:
         params = _filled(model, apply_pasted_settings(model, params, report))

@@ -13,7 +13,7 @@ from engine_builder.models.families.prompts import PromptSyntax
 from engine_builder.models.options.fields import option, options_of
 from engine_builder.models.options.sizes import JSON_SIZE, MAX_SIDE, Size, parse_size
 from engine_builder.models.options.values import check_number
-from engine_builder.models.spec import MAX_BATCH, MAX_REPEATS
+from engine_builder.models.spec import MAX_BATCH, MAX_FRAMES, MAX_REPEATS
 
 MAX_PROMPTS = 16
 MAX_IMAGES_GIVEN = 16
@@ -21,6 +21,8 @@ MAX_CONTROLNETS = MAX_REPEATS["controlnets"]
 MAX_PROMPT_LENGTH = 10_000
 MAX_SCHEDULER_NAME_LENGTH = 100
 MAX_STEPS = 500
+MAX_FPS = 240
+CLIP_FIELDS = ("fps", "seconds", "lossless")
 MAX_SEED = 2**63 - 2048
 PLACEHOLDER_SIZE = Size(8, 8)
 """A request that names no size has this one until its model decides on its default or the image's size."""
@@ -116,8 +118,8 @@ class Parameters:
     )
     image: Any = option(
         None,
-        "Start from this image, in place of pure noise, or give it to a model that edits images. Repeat it for a "
-        "model that takes several.",
+        "Start from this image, in place of pure noise, or give it to a model that edits images or makes video. "
+        "Repeat it for a model that takes several.",
         metavar="FILE",
         repeats=MAX_IMAGES_GIVEN,
         path=True,
@@ -168,6 +170,18 @@ class Parameters:
     )
     ip_image: Any = option(None, "Give the --ip-adapter this image as part of the prompt.", metavar="FILE", path=True)
     ip_scale: float | None = option(None, "Set the strength of --ip-image. The default is 1.", type=float)
+    fps: float | None = option(
+        None,
+        "Set the frames per second of a clip. A model that is conditioned on it also moves to suit it. The default is "
+        "the pipeline's own.",
+        type=float,
+    )
+    seconds: float | None = option(None, "Set the length of a clip in seconds, in place of --frames.", type=float)
+    lossless: bool = option(
+        False, "Keep every pixel of a clip, in a much larger MP4 that editors read and browsers do not.", type=bool
+    )
+    frames: int = 0
+    """The length of a clip, which ``with_defaults`` works out. It is 0 for a still image."""
     pasted_settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """These came with a prompt, under the names that UIs give them. ``with_defaults`` applies them."""
     given: frozenset[str] = frozenset()
@@ -178,6 +192,15 @@ class Parameters:
         self._check_sampling()
         self._check_images()
         self._check_upscale()
+        self._check_clip()
+
+    def _check_clip(self) -> None:
+        if self.fps is not None and not 1 <= self.fps <= MAX_FPS:
+            raise InputError(f"--fps must be from 1 to {MAX_FPS}, not {self.fps}.")
+        if self.seconds is not None and not 0 < self.seconds <= MAX_FRAMES:
+            raise InputError(f"--seconds must be above 0 and at most {MAX_FRAMES}, not {self.seconds}.")
+        if self.frames > MAX_FRAMES:
+            raise InputError(f"A clip may have {MAX_FRAMES} frames at most, and this would have {self.frames}.")
 
     def _check_prompts(self) -> None:
         if not 1 <= len(self.prompts) <= MAX_PROMPTS:

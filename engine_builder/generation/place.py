@@ -7,7 +7,7 @@ from engine_builder.core.events import Event
 from engine_builder.core.units import format_bytes
 from engine_builder.generation.model import OpenedModel, Placement
 from engine_builder.generation.parameters import Parameters
-from engine_builder.runtime.memory_verdict import MemoryEstimate, Way, describe_way
+from engine_builder.runtime.memory_verdict import MemoryEstimate, Way, describe_size, describe_way
 
 
 class GpuMemory:
@@ -45,7 +45,7 @@ def choose_way(model: OpenedModel, requests: Sequence[Parameters], gpu_memory: G
     # Requests that share a batch are not added up, as they run alone if the batch fails.
     images = min(model.spec.batch, max(params.image_count for params in requests))
     encodes = any(params.image is not None or params.upscale > 1 for params in requests)
-    estimate = model.estimate_memory(size, images, encodes)
+    estimate = model.estimate_memory(size, images, encodes, max(params.frames for params in requests))
     return _fastest_that_fits(estimate, available_bytes) if estimate else Placement()
 
 
@@ -57,7 +57,7 @@ def _fastest_that_fits(estimate: MemoryEstimate, available_bytes: int) -> Placem
         return Placement(fitting_way, needed[fitting_way])
     way: Way = fitting_way or min(needed, key=needed.__getitem__)
     message = (
-        f"At {estimate.width}x{estimate.height} the model needs about {format_bytes(needed['resident'])} of GPU "
+        f"At {describe_size(estimate)} the model needs about {format_bytes(needed['resident'])} of GPU "
         f"memory, and {format_bytes(available_bytes)} is free. It runs {describe_way(way)}, "
         f"which takes about {format_bytes(needed[way])}"
     )

@@ -3,10 +3,11 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from engine_builder.core.errors import Error, InputError
+from engine_builder.models.checkpoints.pipeline_call import FRAME_ARGUMENTS, argument_among, call_defaults
 from engine_builder.models.checkpoints.pipeline_index import (
     ComponentClass,
     PipelineIndex,
@@ -40,6 +41,11 @@ class Signature(NamedTuple):
     defaults: Mapping[str, Any]
     """Every argument is here. One that has no default has None."""
     is_modular: bool = False
+    required: Collection[str] = ()
+
+    @property
+    def makes_video(self) -> bool:
+        return argument_among(self.defaults, FRAME_ARGUMENTS) is not None
 
     def takes(self, argument: str) -> bool:
         return argument in self.defaults
@@ -56,8 +62,7 @@ def read_signature(index: PipelineIndex) -> Signature:
     if not index.is_modular:
         return _signature_of(own_class)
     steps = library_class(index, ComponentClass("diffusers", str(index.blocks_class_name)))()
-    defaults = {parameter.name: parameter.default for parameter in steps.inputs if parameter.name}
-    return Signature(own_class, own_class.__name__, defaults, is_modular=True)
+    return Signature(own_class, own_class.__name__, call_defaults(steps), is_modular=True)
 
 
 def edits_images(index: PipelineIndex) -> bool:
@@ -67,26 +72,28 @@ def edits_images(index: PipelineIndex) -> bool:
 
 
 def _signature_of(cls: Any) -> Signature:
-    parameters = inspect.signature(cls.__call__).parameters.values()
-    defaults = {
-        parameter.name: None if parameter.default is parameter.empty else parameter.default for parameter in parameters
-    }
-    return Signature(cls, cls.__name__, defaults)
+    return Signature(cls, cls.__name__, call_defaults(cls), required=_required_by(cls.__call__))
 
 
-def check_draws_images(signature: Signature, model: str) -> None:
-    """Refuse a pipeline that makes video or sound, or that takes no prompt or seed."""
+def _required_by(function: Any) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name for each in parameters if each.default is each.empty and each.kind == each.POSITIONAL_OR_KEYWORD}
+
+
+def check_draws(signature: Signature, model: str) -> None:
+    """Refuse a pipeline that makes neither images nor clips from a prompt, a seed and perhaps an image."""
     advice = "Load it in Python and call accelerate() on it."
-    if any(_VIDEO_OR_SOUND.search(argument) for argument in signature.defaults):
-        raise InputError(
-            f"{model} is a {signature.name}, which makes video or sound, and this makes only still images. {advice}"
-        )
+    needs_a_clip = any("video" in argument for argument in signature.required)
+    if needs_a_clip or (not signature.makes_video and any(map(_VIDEO_OR_SOUND.search, signature.defaults))):
+        raise InputError(f"{model} is a {signature.name}, which makes only sound, or starts from a video. {advice}")
     if not (signature.takes("prompt") and signature.takes("generator")):
         raise InputError(f"{model} is a {signature.name}, which does not draw from a prompt and a seed. {advice}")
 
 
 def signature_for_task(own: Signature, task: str, option: str = "--image") -> Signature:
     """Return the pipeline for a task: the model's own if that suits, or else the one that diffusers pairs with it."""
+    if own.makes_video:
+        return _video_signature(own, task)
     relatives = _relatives(own)
     if task == "text2img":
         if "text2img" in relatives and own.takes("strength"):
@@ -105,6 +112,25 @@ def signature_for_task(own: Signature, task: str, option: str = "--image") -> Si
         option = "--mask" if task == "inpaint" else option
         raise InputError(f"{option} does not apply to {own.name}, and diffusers has no {task} pipeline for the model.")
     return relatives[task]
+
+
+def _video_signature(own: Signature, task: str) -> Signature:
+    """diffusers pairs few of its video pipelines in a table, but it names them all alike."""
+    import diffusers
+
+    if task == "inpaint":
+        raise InputError(f"--mask does not apply to {own.name}.", "Leave it out.")
+    if task == "text2img" and "image" in own.required:
+        raise InputError(f"{own.name} starts from an image. Give one with --image.")
+    if task == "text2img" or own.takes("image"):
+        return own
+    components = inspect.signature(own.pipeline_class.__init__).parameters.keys()
+    for mode in ("ImageToVideo", "Image2Video", "I2V"):
+        cls = getattr(diffusers, re.sub(r"(T2V|Video)?Pipeline$", f"{mode}Pipeline", own.name), None)
+        cls = cls or getattr(diffusers, own.name.replace("Pipeline", f"{mode}Pipeline"), None)
+        if cls and _required_by(cls.__init__) <= components:
+            return _signature_of(cls)
+    raise InputError(f"--image does not apply to {own.name}, and diffusers cannot start this model from one.")
 
 
 def _relatives(own: Signature) -> dict[str, Signature]:

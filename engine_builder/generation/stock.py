@@ -18,12 +18,13 @@ from engine_builder.generation.parameters import Parameters, flag_of
 from engine_builder.generation.signature import (
     ARGUMENT_NAMES,
     Signature,
-    check_draws_images,
+    check_draws,
     read_signature,
     signature_for_task,
 )
 from engine_builder.models.addons.lora_files import lora_files
 from engine_builder.models.any_transformer import check_block_options, fetch_pipeline_weights
+from engine_builder.models.checkpoints.pipeline_call import clip_length, own_fps, own_size
 from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, PipelineIndex
 from engine_builder.models.families.prompts import PLAIN_SYNTAX, PromptSyntax
 from engine_builder.models.families.settings import SCHEDULER, Settings
@@ -36,7 +37,7 @@ from engine_builder.weights.files import read_index
 
 _OFF = {"negative_prompt": "", "true_cfg_scale": 1.0, "clip_skip": 0}
 """At these values an option asks for nothing, so a pipeline that lacks it loses nothing."""
-_USUAL_SIDE = 1024
+_CLIP_SIDE_STEP = 32
 
 
 class StockModel(OpenedModel):
@@ -49,9 +50,11 @@ class StockModel(OpenedModel):
             check_plan_runs_on(choose_target(self.spec), gpu_to_run_on(self.spec.device), any_driver=True)
         self.index = index
         self.signature = read_signature(index)
-        check_draws_images(self.signature, str(self.spec.model))
+        check_draws(self.signature, str(self.spec.model))
         self.title = self.signature.name
         self.edits = self.signature.edits
+        self.makes_video = clip_length(self.signature.defaults, self.spec.frames, self.title) is not None
+        self.side_step = _CLIP_SIDE_STEP if self.makes_video else self.side_step
         check_block_options(self.spec, also=["loras"])
         if options.get("swappable") is False:
             raise InputError(f"--baked does not apply to {self.title}, which runs on block plans.", "Leave it out.")
@@ -71,9 +74,7 @@ class StockModel(OpenedModel):
 
     @property
     def default_size(self) -> Size:
-        """A pipeline that states no size chooses one as it runs, so this may be only an estimate."""
-        sides = [self.signature.defaults.get(side) or _USUAL_SIDE for side in Size._fields]
-        return self.spec.size_ranges[0].opt or Size(*sides)
+        return self.spec.size_ranges[0].opt or own_size(self.signature.defaults)
 
     def signature_for(self, params: Parameters) -> Signature:
         return signature_for_task(self.signature, params.task)
@@ -85,8 +86,9 @@ class StockModel(OpenedModel):
             return params.image_size(self.side_step)
         if self.spec.opt_size or params.upscale > 1:
             return self.default_size
-        if params.image is not None and signature.takes("max_area"):  # Such a pipeline would draw a square.
-            scale = math.sqrt(signature.defaults["max_area"] / math.prod(params.image.size))
+        area = math.prod(self.default_size) if self.makes_video else signature.defaults.get("max_area")
+        if params.image is not None and area:  # The pipeline would stretch the image to a shape of its own.
+            scale = math.sqrt(area / math.prod(params.image.size))
             return Size(*(max(1, round(side * scale) // self.side_step) * self.side_step for side in params.image.size))
         return None
 
@@ -98,10 +100,19 @@ class StockModel(OpenedModel):
         defaults = {field: own[name] for field in fields if own.get(name := ARGUMENT_NAMES[field]) is not None}
         if "size" not in params.given:
             defaults["size"] = self._size_to_pass(params) or self.default_size
-        return defaults
+        return defaults | (self._clip_defaults(params) if self.makes_video else {})
+
+    def _clip_defaults(self, params: Parameters) -> dict[str, Any]:
+        """A clip's first frame is at time 0, so that whole seconds give the 4n + 1 or 8n + 1 that VAEs work in."""
+        signature = self.signature_for(params)
+        fps = params.fps or own_fps(signature.pipeline_class, signature.defaults)
+        frames = round(params.seconds * fps) + 1 if params.seconds else self.spec.frames
+        return {"fps": fps, "frames": clip_length(signature.defaults, frames, self.title)}
 
     def passes(self, field: str, params: Parameters) -> bool:
         signature = self.signature_for(params)
+        if field == "frames":
+            return bool(self.spec.frames or params.seconds)
         if field not in ARGUMENT_NAMES:
             return field in params.given
         if not signature.takes(ARGUMENT_NAMES[field]):
@@ -119,10 +130,12 @@ class StockModel(OpenedModel):
             asks_for_nothing = value in (None, (), []) or (field in _OFF and value == _OFF[field])
             if not asks_for_nothing and not signature.takes(ARGUMENT_NAMES.get(field, "")):
                 raise InputError(f"{flag_of(field)} does not apply to {signature.name}.", "Leave it out.")
-        if params.more_images and (not signature.edits or params.mask is not None):
+        if params.more_images and (not signature.edits or params.mask is not None or self.makes_video):
             raise InputError(f"{signature.name} starts from one image, and was given {len(params.images)}.")
         if params.upscale > 1 and (
-            self.edits or not signature_for_task(signature, "img2img", "--upscale").takes("strength")
+            self.edits
+            or self.makes_video
+            or not signature_for_task(signature, "img2img", "--upscale").takes("strength")
         ):
             raise InputError(f"--upscale does not apply to {signature.name}, which has no pass that repaints.")
         self.make_sampler(params)
@@ -151,15 +164,16 @@ class StockModel(OpenedModel):
         return not self.takes_true_cfg and (params.uses_guidance or not signature.takes("guidance_scale"))
 
     def example_fields(self, white: Any) -> dict[str, Any]:
-        if not self.signature.takes("image") or self.signature.is_modular:
+        needs_image = "image" in self.signature.required if self.makes_video else self.signature.takes("image")
+        if not needs_image or self.signature.is_modular:
             return {}
         return {"image": white} | ({"mask": white} if self.signature.takes("mask_image") else {})
 
-    def estimate_memory(self, size: Size, images: int, encodes: bool) -> MemoryEstimate:
+    def estimate_memory(self, size: Size, images: int, encodes: bool, frames: int) -> MemoryEstimate:
         from engine_builder.pipelines.blocks.memory import estimate_pipeline_memory
 
         components = _weightless_components(self._files(), stock_float_type(self.spec))
-        return estimate_pipeline_memory(components, self.spec, size, images)
+        return estimate_pipeline_memory(components, self.spec, size, 1 if frames else images, frames or None)
 
     def read_ahead(self) -> None:
         fetch_pipeline_weights(self.spec, self.index, self.context.report)
@@ -179,7 +193,7 @@ class StockModel(OpenedModel):
         return folder, frozenset((path, FileState.of(path)) for path in paths if path.is_file())
 
     def load_key(self, placement: Placement) -> Hashable:
-        return dataclasses.replace(self.spec, loras=(), opt_size=None, swappable=False), self._files()
+        return dataclasses.replace(self.spec, loras=(), opt_size=None, frames=None, swappable=False), self._files()
 
 
 @functools.lru_cache(4)

@@ -19,7 +19,7 @@ from engine_builder.models.locate import locate
 from engine_builder.models.spec import FLAGS, Spec
 
 _BLOCK_OPTIONS = {
-    *("model", "revision", "precision", "min_size", "opt_size", "max_size", "ranges", "batch", "swappable"),
+    *("model", "revision", "precision", "min_size", "opt_size", "max_size", "ranges", "batch", "frames", "swappable"),
     *("backend", "gpu", "device", "any_driver", "optimization_level", "remote", "trust", "allow_unsigned"),
 }
 _FAMILY_TRANSFORMERS = {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from engine_builder.core.errors import CacheMissError, InputError
 from engine_builder.core.events import Event, Reporter
 from engine_builder.core.files import FileState, Memo
+from engine_builder.models.checkpoints.pipeline_call import refuse_frames
 from engine_builder.models.families.family import Checkpoint
 from engine_builder.models.locate import file_states
 from engine_builder.models.open import ArchitectureCheck, open_checkpoint
@@ -42,6 +43,7 @@ class ModelOpener:
         check: ArchitectureCheck | None = None,
     ) -> Checkpoint:
         """Return what ``open_checkpoint`` would."""
+        refuse_frames(spec.frames, spec.model)
         if isinstance(spec.model, InMemory):  # Nothing tells whether a module in memory has been patched since.
             return open_checkpoint(
                 spec, self.memo, with_weights=with_weights, download=download, report=report, check=check

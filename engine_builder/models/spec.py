@@ -43,6 +43,7 @@ from engine_builder.weights.in_memory import InMemory, as_in_memory, is_model
 
 MAX_RANGES = 4
 MAX_BATCH = 64
+MAX_FRAMES = 1024
 MAX_DEVICE = 1023
 PREDICTION_TYPES = ("epsilon", "v_prediction")
 RUNTIMES = ("tensorrt", "onnx")
@@ -99,6 +100,11 @@ class Spec:
     )
     batch: int = option(
         1, f"Set the largest number of images in one call, up to {MAX_BATCH}. The default is 1.", type=int
+    )
+    frames: int | None = option(
+        None,
+        f"Set the length of a clip, up to {MAX_FRAMES} frames, for a model that makes video. The default is its own.",
+        type=int,
     )
     tokens: int = option(
         MIN_TOKENS,
@@ -267,6 +273,8 @@ class Spec:
         """Check each number, choice and switch by itself."""
         check_number(self.batch, "--batch", 1, MAX_BATCH)
         check_number(self.tokens, "--tokens", MIN_TOKENS, MAX_TOKENS)
+        if self.frames is not None:
+            check_number(self.frames, "--frames", 1, MAX_FRAMES)
         check_number(self.device, "--device", 0, MAX_DEVICE)
         check_number(self.optimization_level, "--optimization-level", 0, 5)
         if self.model in FAMILIES:  # Any other model's family is known only once it is opened.

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from engine_builder.cache.hints import HintFile
+from engine_builder.models.networks.block import Block
 from engine_builder.plans.plan import Engine
 from engine_builder.runtime.device import Device
 from engine_builder.runtime.loaded_plan import LoadedPlan
@@ -41,6 +42,22 @@ def _input_names(engine: Engine) -> list[str]:
     return [tensor.name for tensor in engine.inputs] + [weight.name for weight in engine.weight_inputs]
 
 
+def _as_channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    """Read the same memory as if its second axis were its last."""
+    rows, channels, *others = tensor.shape
+    return tensor.view(rows, *others, channels).movedim(-1, 1)
+
+
+def _channels_last(engine: Engine) -> tuple[list[int], list[int]]:
+    """Return the positions of the inputs, and those of the outputs, that the plan has in that layout."""
+    assert isinstance(engine.network, Block)
+    names = engine.network.channels_last
+    inputs, outputs = (
+        [at for at, each in enumerate(side) if each.name in names] for side in (engine.inputs, engine.outputs)
+    )
+    return inputs, outputs
+
+
 class TensorRtBlockRunner:
     """A ``BlockRunner`` on a GPU.
 
@@ -54,6 +71,7 @@ class TensorRtBlockRunner:
         self._device = device
         self._lock = lock
         self._names = [*_input_names(engine), *(tensor.name for tensor in engine.outputs)]
+        self._moved_inputs, self._moved_outputs = _channels_last(engine)
         self._shapes: BlockShapes | None = None
         self._activation_bytes = 0
         self._run_count = 0
@@ -88,12 +106,17 @@ class TensorRtBlockRunner:
             outputs = [device.empty(shape, dtype) for shape, dtype in shapes.outputs]
             activations = device.empty((self._activation_bytes,), torch.uint8)
             copies: list[torch.Tensor] = []
-            addresses = device.addresses_of([*tensors, *outputs], copies)
+            in_memory = [*tensors, *outputs]
+            for position in self._moved_inputs:
+                in_memory[position] = tensors[position].movedim(1, -1)
+            addresses = device.addresses_of(in_memory, copies)
             check(all(map(context.set_tensor_address, self._names, addresses)), "take the address of a tensor")
             context.set_device_memory(activations.data_ptr(), self._activation_bytes)
             check(True, "take its memory")  # That call returns nothing, so a failure shows only in the log.
             # The caller's stream waits for this work, so torch may hand out the memory again as soon as it is freed.
             check(device.enqueue(context.execute_async_v3), "run")
+            for position in self._moved_outputs:
+                outputs[position] = _as_channels_last(outputs[position])
             self._run_count += 1
             self._loaded.save_kernels_if_due(self._run_count)
         return outputs
@@ -137,10 +160,13 @@ class OnnxBlockRunner:
             for name, tensor, shape in zip(_input_names(engine), tensors, declared_shapes, strict=True)
         }
         results = self._session.run([tensor.name for tensor in engine.outputs], feeds)
-        return [
+        outputs = [
             torch.from_numpy(result).to(tensors[0].device, dtype).reshape(shape)
             for result, (shape, dtype) in zip(results, shapes.outputs, strict=True)
         ]
+        for position in _channels_last(engine)[1]:  # The host then meets the strides that it would on a GPU.
+            outputs[position] = outputs[position].contiguous(memory_format=torch.channels_last_3d)
+        return outputs
 
     def compiling_at_once(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

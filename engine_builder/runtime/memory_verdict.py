@@ -42,6 +42,8 @@ class MemoryEstimate(msgspec.Struct, frozen=True, kw_only=True):
 
     width: int
     height: int
+    frames: int | None = None
+    """The length of a clip. A still image has None."""
     parts: dict[str, PartMemory]
     offloaded_bytes: int | None = None
     """All that it needs when it is offloaded. This is None for a model that cannot be."""
@@ -116,6 +118,7 @@ class MemoryVerdict(msgspec.Struct, frozen=True, kw_only=True):
 
     width: int
     height: int
+    frames: int | None = None
     weight_bytes: int
     working_bytes: int
     needed_bytes: int
@@ -132,7 +135,7 @@ class MemoryVerdict(msgspec.Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         lines = [
-            f"At {self.width}x{self.height} it needs about {format_bytes(self.needed_bytes)} of GPU memory: "
+            f"At {describe_size(self)} it needs about {format_bytes(self.needed_bytes)} of GPU memory: "
             f"{format_bytes(self.weight_bytes)} of weights and {format_bytes(self.working_bytes)} of working memory."
         ]
         if self.widened_parts:
@@ -154,7 +157,7 @@ class MemoryVerdict(msgspec.Struct, frozen=True, kw_only=True):
         if fitting := self.fitting_alternatives():
             options = [f"  {option} ({format_bytes(option.needed_bytes)})" for option in fitting]
             return [f"{refusal}. It would fit:", *options]
-        advice = "Try a smaller --opt, or a smaller model."
+        advice = f"Try a smaller --opt, {'fewer --frames, ' if self.frames else ''}or a smaller model."
         if not self.alternatives:
             return [f"{refusal}. {advice}"]
         least = min(self.alternatives, key=lambda option: option.needed_bytes)
@@ -173,6 +176,10 @@ class MemoryVerdict(msgspec.Struct, frozen=True, kw_only=True):
         ]
 
 
+def describe_size(subject: MemoryEstimate | MemoryVerdict) -> str:
+    return f"{subject.width}x{subject.height}" + (f" and {subject.frames} frames" if subject.frames else "")
+
+
 def judge(estimate: MemoryEstimate, available_bytes: int | None, gpu: str | None = None) -> MemoryVerdict:
     """Compare an estimate with this much memory, which is the named GPU's if a name is given."""
 
@@ -189,6 +196,7 @@ def judge(estimate: MemoryEstimate, available_bytes: int | None, gpu: str | None
     return MemoryVerdict(
         width=estimate.width,
         height=estimate.height,
+        frames=estimate.frames,
         weight_bytes=estimate.weight_bytes,
         working_bytes=estimate.working_bytes,
         needed_bytes=resident.needed_bytes,

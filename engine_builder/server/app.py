@@ -27,6 +27,8 @@ from engine_builder.server.generations import Generations
 from engine_builder.server.guard import Guard
 from engine_builder.server.metrics import Metrics
 from engine_builder.server.openai_api.routes import openai_routes
+from engine_builder.server.openai_api.video_routes import video_routes
+from engine_builder.server.openai_api.videos import Videos
 from engine_builder.server.policy import admit_request
 from engine_builder.server.remote_routes import remote_routes
 from engine_builder.server.routes import build_routes, service_routes
@@ -63,6 +65,8 @@ class Service(uvicorn.Server):
         generations = Generations(config, self._generations, metrics)
         app.include_router(generation_routes(generations))
         app.include_router(openai_routes(config, generations, catalogue))
+        self._videos = Videos(config, generations)
+        app.include_router(video_routes(config, self._videos))
         app.include_router(service_routes(store, catalogue, metrics, self._why_not_ready))
         app.include_router(remote_routes(store, signer))
         app.add_middleware(Guard, config=config, metrics=metrics, is_stopping=lambda: self.should_exit)
@@ -113,3 +117,4 @@ class Service(uvicorn.Server):
         """End the running work before closing the port, so that new clients get an answer and are not cut off."""
         await run_in_threadpool(self._generations.close, self._config.grace)
         await super().shutdown(sockets)
+        self._videos.close()

@@ -8,16 +8,18 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from engine_builder.generation.parameters import DRAWING_OPTIONS, MAX_PROMPTS
+from engine_builder.generation.parameters import CLIP_FIELDS, DRAWING_OPTIONS, MAX_PROMPTS
 from engine_builder.models.options.fields import Option
 from engine_builder.models.spec import OPTIONS
 
 MAX_IMAGES = 16
 MAX_PIXELS = 17_000_000
+MAX_CLIP_PIXELS = 500_000_000
+"""This counts all frames. It is ten seconds of 1920x1080, at 24 frames a second."""
 MAX_JSON_VALUES = 500
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 _IMAGE_FORM = f" Send a PNG, JPEG or WebP of up to {MAX_PIXELS // 10**6} megapixels, in base64 or as a data URL."
-_NOT_IN_OPENAIS_REQUESTS = ("prompts", "size", "count", "image", "mask", "strength")
+_NOT_IN_OPENAIS_REQUESTS = ("prompts", "size", "count", "image", "mask", "strength", *CLIP_FIELDS)
 
 
 def _with_fields(base: Any, options: Iterable[Option], paths_are_images: bool = False) -> Any:
@@ -75,6 +77,8 @@ class GenerateBody(_with_fields(GenerationOptions, DRAWING_OPTIONS.values(), pat
 
     MASK_IS_TRANSPARENCY: ClassVar[bool] = False
     """If true, the mask marks what is fully transparent, whatever its colours. That is OpenAI's rule."""
+
+    MAKES_VIDEO: ClassVar[bool] = False
 
     prompts: list[str] = Field(
         description=f"A request may have up to {MAX_PROMPTS} prompts, and make up to {MAX_IMAGES} images in all."

@@ -15,7 +15,7 @@ from engine_builder.core.events import DISCARD
 from engine_builder.core.files import FileState, Memo
 from engine_builder.generation.family import FamilyModel, tuned_size
 from engine_builder.generation.parameters import Parameters
-from engine_builder.generation.signature import check_draws_images, read_signature
+from engine_builder.generation.signature import check_draws, read_signature
 from engine_builder.matrix.scan import ScannedFile, identify_path, model_paths_in
 from engine_builder.models.checkpoints.pipeline_index import read_pipeline_index
 from engine_builder.models.families.identity import Model
@@ -199,7 +199,7 @@ class Catalogue:
 
 
 def _identify(path: Path, memo: Memo) -> ScannedFile:
-    """Say what a file or a folder is. A transformer of no known family is a model, if its pipeline draws images."""
+    """Say what a file or a folder is. A transformer of no known family is a model, if its pipeline can be served."""
     scanned = identify_path(str(path), memo)
     # A folder of a known family runs in its stock pipeline only if it is a variant, and not if it is damaged.
     if scanned.kind not in ("pipeline", "other") or not os.path.isdir(path):
@@ -207,7 +207,7 @@ def _identify(path: Path, memo: Memo) -> ScannedFile:
     with contextlib.suppress(Error):
         if (index := read_pipeline_index(path)) and index.transformers:
             signature = read_signature(index)
-            check_draws_images(signature, path.name)
+            check_draws(signature, path.name)
             return ScannedFile(scanned.path, "model", signature.name.removesuffix("Pipeline"))
     return ScannedFile(scanned.path, "other")
 

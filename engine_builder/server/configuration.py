@@ -37,6 +37,7 @@ class Configuration:
     grace: float = 25
     build_memory: str | None = None
     max_cache: str = "100GB"
+    max_clips: str = "10GB"
 
     def __post_init__(self) -> None:
         if not (self.token or is_loopback(self.host)):
@@ -46,6 +47,7 @@ class Configuration:
         if self.token and not all("!" <= character <= "~" for character in self.token):
             raise InputError("The token travels in a header, so it must be printable ASCII with no spaces.")
         parse_bytes(self.max_cache, "--max-cache")
+        parse_bytes(self.max_clips, "--max-clips")
         if len(self.preload) > self.max_loaded:
             raise InputError(f"--preload names {len(self.preload)} models, so give --max-loaded {len(self.preload)}.")
         if self.models_dir and not os.path.isdir(self.models_dir):

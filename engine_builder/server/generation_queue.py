@@ -27,7 +27,7 @@ from engine_builder.server.generation_request import (
     parse_parameters,
     prepare_request,
 )
-from engine_builder.server.generation_state import Generation
+from engine_builder.server.generation_state import ClipForm, Generation
 from engine_builder.server.keyed_lock import KeyedLock
 from engine_builder.server.loaded_models import LoadedModels
 from engine_builder.server.metrics import Metrics
@@ -104,6 +104,8 @@ class GenerationQueue:
         """
 
         def enqueue(request: GenerationRequest) -> Awaitable[dict[str, Any]]:
+            if (params := request.params).fps:
+                generation.clip = ClipForm(str(params.size), params.frames, params.fps, params.seed)
             generation.checked.set()
             return self._enqueue(dataclasses.replace(request, generation=generation))
 
@@ -271,10 +273,10 @@ class GenerationQueue:
             # A plan has been garbage-collected since it was found, or it was damaged and has been removed.
             raise NeedsBuildError(placement.engines.spec) from None
 
-    def _draw(self, batch: Sequence[GenerationRequest]) -> "tuple[list[list[dict[str, Any]]], Timeline]":
-        """Return each request's images, and their times."""
+    def _draw(self, batch: Sequence[GenerationRequest]) -> "tuple[list[dict[str, Any]], Timeline]":
+        """Return each request's ``images`` or its ``clip``, and their times."""
         from engine_builder.generation.draw import draw
-        from engine_builder.generation.metadata import png_bytes
+        from engine_builder.generation.metadata import file_bytes
         from engine_builder.runtime.timeline import Timeline
 
         for request in batch:
@@ -282,17 +284,19 @@ class GenerationQueue:
         loaded = self._load(batch)
         timeline = Timeline(loaded.gpu)
         requests = [(with_images_decoded(request.params), request.report) for request in batch]
-        images_by_request: list[list[dict[str, Any]]] = [[] for _ in batch]
+        results: list[dict[str, Any]] = [{"images": []} for _ in batch]
         for picture in draw(loaded, requests, timeline, _batch_reporter(batch), _previews(batch)):
-            png = base64.b64encode(png_bytes(picture, loaded)).decode()
-            images_by_request[picture.request_index].append(
-                {"png": png, "prompt": picture.prompt, "seed": picture.seed}
-            )
-        return images_by_request, timeline
+            result, made, data = results[picture.request_index], picture.image, file_bytes(picture, loaded)
+            if picture.params.frames:
+                result["clip"] = ClipForm(str(made.size), len(made.frames), made.fps, picture.seed), data
+            else:
+                result["images"].append(
+                    {"png": base64.b64encode(data).decode(), "prompt": picture.prompt, "seed": picture.seed}
+                )
+                result["images"].sort(key=lambda image: image["seed"])
+        return results, timeline
 
-    def _draw_with_enough_memory(
-        self, batch: Sequence[GenerationRequest]
-    ) -> "tuple[list[list[dict[str, Any]]], Timeline]":
+    def _draw_with_enough_memory(self, batch: Sequence[GenerationRequest]) -> "tuple[list[dict[str, Any]], Timeline]":
         """Draw the batch. If memory runs out while other models hold some, close those and draw it again."""
         try:
             return self._draw(batch)
@@ -305,8 +309,8 @@ class GenerationQueue:
         """Make the batch's images, and return one result for each request."""
         from engine_builder.generation.draw import timing_summary
 
-        images_by_request, timeline = self._draw_with_enough_memory(batch)
-        image_count = sum(len(images) for images in images_by_request)
+        results, timeline = self._draw_with_enough_memory(batch)
+        image_count = sum(request.params.image_count for request in batch)
         statistics = timing_summary(timeline, image_count, self._config.runtime)
         statistics["batched"] = len(batch)
         self._metrics.images.inc(image_count)
@@ -314,6 +318,4 @@ class GenerationQueue:
             self._metrics.stage_seconds.labels(part, "generate").observe(seconds)
         for part, times in timeline.samples().items():
             self._metrics.calls.labels(part).inc(len(times))
-        return [
-            {"images": sorted(images, key=lambda image: image["seed"]), **statistics} for images in images_by_request
-        ]
+        return [result | statistics for result in results]

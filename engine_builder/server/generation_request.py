@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import math
 from typing import Any
 
 from engine_builder.api import EngineCache
@@ -20,7 +21,7 @@ from engine_builder.generation.parameters import (
 from engine_builder.generation.tags import resolve_prompt_tags, untagged_embedding_warnings
 from engine_builder.models.spec import Spec
 from engine_builder.pipelines.engines import Engines
-from engine_builder.server.bodies import MAX_IMAGES, GenerateBody
+from engine_builder.server.bodies import MAX_CLIP_PIXELS, MAX_IMAGES, GenerateBody
 from engine_builder.server.catalogue import Catalogue
 from engine_builder.server.configuration import Configuration
 from engine_builder.server.encoded_images import EncodedImage
@@ -128,6 +129,7 @@ def prepare_request(
         params = example_request(model, model.default_size, 1, _WARM_UP_STEPS)
     else:
         params = with_defaults(model, params)
+        _check_medium(body, model, params)
     if isinstance(model, FamilyModel) and not model.bundle:
         size_is_fixed = not isinstance(body, PreloadBody) and bool(params.given & {"size", "image"})
         if cached := catalogue.find_cached_engines(model, params, size_is_fixed):
@@ -137,6 +139,18 @@ def prepare_request(
     model.read_ahead()
     cache.store.memo.save()
     return GenerationRequest(model, params, report)
+
+
+def _check_medium(body: GenerateBody, model: OpenedModel, params: Parameters) -> None:
+    if model.makes_video and not body.MAKES_VIDEO:
+        raise FieldError("model", f"{body.model} makes video. Send the request to /v1/videos.")
+    if body.MAKES_VIDEO and not model.makes_video:
+        raise FieldError("model", f"{body.model} makes still images. Send the request to /v1/images/generations.")
+    if params.frames * math.prod(params.size) > MAX_CLIP_PIXELS:
+        raise InputError(
+            f"A clip may have {MAX_CLIP_PIXELS // 10**6} megapixels in all its frames, "
+            f"and {params.frames} frames of {params.size} have more."
+        )
 
 
 def _would_bake_a_lora(model: FamilyModel, recipe: Recipe | None) -> bool:

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import io
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine_builder.core.errors import CancelledError
 from engine_builder.core.events import Event, EventKind
@@ -15,6 +15,13 @@ from engine_builder.server.operation import Operation
 
 _MAX_CHECK_SECONDS = 10
 """An answer waits this long at most for its request to be checked, since that can include a download."""
+
+
+class ClipForm(NamedTuple):
+    size: str
+    frames: int
+    fps: float
+    seed: int
 
 
 class Generation(Operation):
@@ -28,6 +35,9 @@ class Generation(Operation):
         self.fraction = 0.0
         self.result: dict[str, Any] | None = None
         """This is the JSON that ``Images`` describes."""
+        self.clip: ClipForm | None = None
+        """What a request for video is expected to make, and then what it has made."""
+        self.mp4: bytes | None = None
         self.failure: Failure | None = None
         self.checked = asyncio.Event()
         """This is set once the request has been found good, or has ended."""
@@ -65,6 +75,7 @@ class Generation(Operation):
                 self.failure = failure_of(outcome)
                 self.status = "cancelled" if isinstance(outcome, CancelledError) else "failed"
             else:
+                self.clip, self.mp4 = outcome.pop("clip", (None, None))
                 self.result = outcome
                 self.status = "done"
         self.checked.set()

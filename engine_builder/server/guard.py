@@ -26,8 +26,8 @@ _CLIENT_CLOSED_REQUEST = 499
 _PUBLIC_PATHS = ("/health", "/ready", "/docs", "/openapi.json")
 """These need no token. They hold no data, and neither a health probe nor a browser's address bar sends one."""
 _PROXY_HEADERS = frozenset({"forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via"})
-_EDITS_PATH = "/v1/images/edits"
-_PATHS_WITH_IMAGES = ("/generate", "/generations", "/v1/images/generations", _EDITS_PATH)
+_FORM_PATHS = ("/v1/images/edits", "/v1/videos")
+_PATHS_WITH_IMAGES = ("/generate", "/generations", "/v1/images/generations", *_FORM_PATHS)
 _AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:]+)\]|(?P<host>[a-z0-9.]+))(?::(?P<port>[0-9]{1,5}))?")
 
 
@@ -106,7 +106,7 @@ class _BodyReader:
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self._receive = receive
         # A form's files may hold any bytes, and its parser limits the number of its values.
-        self._is_form = scope["path"] == _EDITS_PATH and is_form(Headers(scope=scope))
+        self._is_form = scope["path"] in _FORM_PATHS and is_form(Headers(scope=scope))
         self._deadline: float | None = asyncio.get_running_loop().time() + BODY_TIMEOUT_SECONDS
         self._delimiter_count = 0
 

@@ -3,6 +3,7 @@
 import copy
 import importlib.metadata
 import json
+import re
 import threading
 
 import pytest
@@ -105,7 +106,8 @@ def test_a_call_beyond_a_plans_range_builds_another(pair):
     for batch in (1, 16):
         assert_same(model, twin, noise(batch, 3, 32))
     assert plan_count(handle) == 1
-    assert_same(model, twin, noise(40, 3, 32))
+    largest = int(re.search(r"batch \d+\.\.(\d+)", handle.report().blocks[0].ranges)[1])
+    assert_same(model, twin, noise(largest + 1, 3, 32))
     assert (calls_on_plans(handle), plan_count(handle)) == (6, 2)
 
 

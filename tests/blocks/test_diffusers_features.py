@@ -212,7 +212,7 @@ def test_8_bits_halve_the_weights_and_loras_still_apply(accelerate, precision):
         expected = draw(stock, **prompt).float()
         assert torch.dist(draw(pipe, **prompt).float(), expected) < 0.25 * torch.dist(without_lora, expected)
     assert calls_on_plans(handle) == 36
-    assert [row.precision for row in handle.report().blocks] == [precision, "bf16"]
+    assert list(dict.fromkeys(row.precision for row in handle.report().blocks)) == [precision, "bf16"]
     fused = [
         weight for name, weight in stock.transformer.named_parameters() if re.search("blocks.*(to_v|proj_out).w", name)
     ]

@@ -68,11 +68,15 @@ def test_a_cancel_ends_a_capture_at_its_next_line(accelerate):
     assert process_settings() == before and not torch.is_inference_mode_enabled()
 
 
-def test_a_cancel_is_answered_while_another_thread_captures(accelerate):
+def test_a_cancel_is_answered_while_another_thread_captures(accelerate, tmp_path):
     has_started, may_go_on, cancel = threading.Event(), threading.Event(), threading.Event()
     first, second = stack_of(residual), stack_of(residual)
-    accelerate(first, on_event=lambda event: event.stage == "export" and (has_started.set(), may_go_on.wait(60)))
-    accelerate(second, cancel=cancel)
+    accelerate(
+        first,
+        cache_dir=tmp_path,
+        on_event=lambda event: event.stage == "export" and (has_started.set(), may_go_on.wait(60)),
+    )
+    accelerate(second, cache_dir=tmp_path, cancel=cancel)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(first, STATES)
         has_started.wait(60)

@@ -150,5 +150,5 @@ def test_the_dockerfiles_image_answers_at_once_with_a_read_only_disk_and_no_netw
     )
     for (events, answer), image in zip(json.loads(done.stdout), expected, strict=True):
         assert not [event for event in events if event["stage"] in ("export", "compile") or event["kind"] == "warning"]
-        png = base64.b64decode(answer["images"][0]["png"])
+        png = base64.b64decode(answer["result"]["images"][0]["png"])
         assert psnr(Image.open(io.BytesIO(png)), image) >= LEAST_PSNR

@@ -10,9 +10,10 @@ import torch
 
 import engine_builder as eb
 from engine_builder.cache.store import Store
+from engine_builder.core.events import DISCARD
 from engine_builder.models.families.registry import FAMILIES
 from engine_builder.models.options.sizes import Size
-from engine_builder.pipelines.blocks.memory import estimate_from_configs
+from engine_builder.pipelines.blocks.prebuild import prebuild
 from engine_builder.runtime.memory_estimate import estimate_memory
 from tests.benchmarks.fit import Case, builder_and_estimate
 from tests.support.command import run, run_json, run_process
@@ -101,7 +102,7 @@ def test_an_fp8_file_is_not_widened_in_silence(tmp_path):
 
 def test_a_model_on_block_plans_has_the_weights_that_diffusers_loads(shared):
     folder = other_folder(shared, "z-image")
-    estimate = estimate_from_configs(eb.Spec(folder, opt_size=256), Store(None))
+    estimate = prebuild(eb.Spec(folder, opt_size=256), Store(shared / "cache"), DISCARD).memory
     pipe = stock(folder).to(torch.bfloat16)
     for name in ("transformer", "text_encoder", "vae"):
         loaded_bytes = sum(value.nbytes for value in getattr(pipe, name).state_dict().values())
@@ -123,7 +124,7 @@ def test_a_scan_gives_the_memory_of_a_transformer_of_no_named_family(shared, tmp
     scanned = json.loads(result.stdout)
     assert [file["kind"] for file in scanned["files"]] == ["pipeline"] * 2 and "torn cannot be" in result.stderr
     (row,) = scanned["memory"]
-    assert row["fits"] and row["weight_bytes"] == estimate_from_configs(eb.Spec(folder), Store(None)).weight_bytes
+    assert row["fits"] and row["weight_bytes"] == prebuild(eb.Spec(folder), Store(None), DISCARD).memory.weight_bytes
     assert f"Run: trt-build {folder}" in run(tmp_path / "models", status=2).stderr
 
 

@@ -93,6 +93,7 @@ def test_the_requirements_are_what_the_nodes_import_and_comfyui_lacks(comfyui_so
     # Other requirements bring the first three. The next two serve remotes, which the nodes have no setting for. The
     # last runs plans on a CPU, and would overwrite the GPU build that other nodes install.
     excused = {"sympy", "huggingface_hub", "onnx_ir", "cryptography", "obstore", "onnxruntime"}
+    excused.add("accelerate")  # Only a build ahead of time imports it, and the nodes make none.
     available = names_in(ours) | names_in(lines_of(comfyui_source / "requirements.txt"))
     assert {module for module, names in imported.items() if not names & available} <= excused
     # torch's exporter imports onnxscript, and the builder is imported by its name.

@@ -280,7 +280,7 @@ class Context:
         results = self.plan.session.run(list(self.plan.outputs), {name: self.read(name) for name in self.plan.inputs})
         for (name, (dtype, _)), result in zip(self.plan.outputs.items(), results, strict=True):
             assert result.shape == self.get_tensor_shape(name), f"{name} is not of the shape that the graph declares"
-            self.memory_of(name, result.shape, dtype)[...] = self.spoiled(result)
+            self.in_its_layout(name, result.shape, dtype)[...] = self.spoiled(result)
         if state()["fault"] == "logged error":
             self.refuse("Cuda Runtime (an illegal memory access was encountered)")
         self.plan.has_run = True
@@ -302,14 +302,17 @@ class Context:
         assert torch_cuda.owns(self.addresses[name], math.prod(shape) * dtype.itemsize), f"{name} is freed or too small"
         return view(self.addresses[name], shape, dtype)
 
-    def read(self, name):
-        dtype, shape, layout = self.plan.inputs[name][0], self.shapes[name], self.plan.get_tensor_format(name)
+    def in_its_layout(self, name, shape, dtype):
+        layout = self.plan.get_tensor_format(name)
         if layout == real.TensorFormat.LINEAR:
-            array = self.memory_of(name, shape, dtype)
-        else:
-            count, channels, height, width = shape
-            padded = -(-channels // 8) * 8 if layout == real.TensorFormat.HWC8 else channels
-            array = self.memory_of(name, (count, height, width, padded), dtype)[..., :channels].transpose(0, 3, 1, 2)
+            return self.memory_of(name, shape, dtype)
+        count, channels, *sides = shape
+        padded = -(-channels // 8) * 8 if layout.name.endswith("HWC8") else channels
+        return np.moveaxis(self.memory_of(name, (count, *sides, padded), dtype)[..., :channels], -1, 1)
+
+    def read(self, name):
+        dtype = self.plan.inputs[name][0]
+        array = self.in_its_layout(name, self.shapes[name], dtype)
         if dtype.name == "float8_e4m3fn":
             kind = onnx.TensorProto.FLOAT8E4M3FN
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint8), kind)

@@ -171,7 +171,8 @@ def test_a_modular_pipeline_draws_too(shared, generate, tmp_path):
         ("z-image", ["--lora=./missing.safetensors"], "missing.safetensors"),
         ("z-image", ["--size=72x72"], "divisible by 16"),
         ("krea-2", ["--image=start.png"], "--image does not apply to Krea2Pipeline"),
-        ("wan", [], "WanPipeline, which makes video or sound"),
+        ("z-image", ["--frames=9"], "--frames does not apply to ZImagePipeline"),
+        ("z-image", ["--fps=9"], "--fps does not apply to ZImagePipeline"),
     ],
 )
 def test_what_the_pipeline_lacks_is_refused_by_name(shared, generate, tmp_path, kind, options, message):

@@ -76,7 +76,7 @@ def test_another_models_pipeline_needs_a_swap_and_keeps_what_is_assigned(attach,
 
 def test_a_cache_of_attention_is_refused(attach):
     unet = attach[0].pipeline().unet
-    broadcast = hooks.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500)
+    broadcast = hooks.PyramidAttentionBroadcastConfig(2)
     for apply, config in (
         (hooks.apply_pyramid_attention_broadcast, broadcast),
         (hooks.apply_taylorseer_cache, hooks.TaylorSeerCacheConfig()),

@@ -10,6 +10,9 @@ from tests.support.denoisers import DENOISERS
 from tests.support.transformers import CHAT, QWEN, T5, VAE_16, random_like
 
 VIDEO_VAE = {"base_dim": 4, "z_dim": 16, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1}
+LTX2_VAE = {"latent_channels": 8, "block_out_channels": (16, 32, 64, 128), "decoder_block_out_channels": (16, 32, 64)}
+LTX2_VAE |= {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 4}
+LTX2_VAE |= {"spatial_compression_ratio": 32, "temporal_compression_ratio": 8}
 
 
 def byte_tokenizer():
@@ -27,16 +30,16 @@ def z_image():
     )
 
 
-def wan():
+def wan(cls=diffusers.WanPipeline, **changes):
     """This one has two denoisers, as Wan 2.2 has."""
     pieces = ["<pad>", "</s>", "<unk>", "\u2581", *"abcdefghijklmnopqrstuvwxyz"]
-    return diffusers.WanPipeline(
+    return cls(
         tokenizer=transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
         text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**T5 | {"d_model": 32})),
         vae=diffusers.AutoencoderKLWan(**VIDEO_VAE),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
-        transformer=DENOISERS["Wan"].make(),
-        transformer_2=DENOISERS["Wan"].make(seed=1),
+        transformer=DENOISERS["Wan"].make(**changes),
+        transformer_2=DENOISERS["Wan"].make(seed=1, **changes),
         boundary_ratio=0.8,
     )
 
@@ -74,7 +77,28 @@ def krea2():
     )
 
 
-PIPELINES = {"z-image": z_image, "wan": wan, "qwen-image": qwen_image, "krea-2": krea2}
+def ltx2():
+    text = {"vocab_size": 264, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    connector = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1}
+    connectors = {f"{kind}_connector_{name}": value for kind in ("video", "audio") for name, value in connector.items()}
+    return diffusers.LTX2Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=diffusers.AutoencoderKLLTX2Video(**LTX2_VAE),
+        audio_vae=diffusers.AutoencoderKLLTX2Audio(base_channels=8, num_res_blocks=1, latent_channels=2, mel_bins=16),
+        text_encoder=transformers.Gemma3ForConditionalGeneration(
+            transformers.Gemma3Config(text_config=text, vision_config=vision)
+        ),
+        tokenizer=byte_tokenizer(),
+        connectors=diffusers.LTX2TextConnectors(caption_channels=16, text_proj_in_factor=2, **connectors),
+        transformer=DENOISERS["LTX-2"].make(),
+        vocoder=diffusers.LTX2Vocoder(in_channels=32, hidden_channels=64),
+    )
+
+
+PIPELINES = {"z-image": z_image, "wan": wan, "qwen-image": qwen_image, "krea-2": krea2, "ltx-2": ltx2}
+PIPELINES["wan-i2v"] = lambda: wan(diffusers.WanImageToVideoPipeline, in_channels=36)
 
 
 def other_folder(shared, kind):

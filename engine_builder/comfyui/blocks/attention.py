@@ -1,10 +1,11 @@
 """The functions through which ComfyUI's blocks call attention."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import comfy.ops
 from comfy.ldm.modules import attention as comfy_attention
+from comfy.ldm.modules.diffusionmodules import model as comfy_vae
 
 from engine_builder.core.errors import CaptureError
 from engine_builder.graphs.capture.attention import (
@@ -13,6 +14,7 @@ from engine_builder.graphs.capture.attention import (
     function_name,
     modules_with,
     sdpa_in,
+    shape_of_query,
     usual_attention,
 )
 from engine_builder.graphs.capture.tracing import Lent
@@ -28,6 +30,7 @@ def attention_functions() -> list[AttentionFunction]:
     return [
         *usual_attention(),
         sdpa_in(vars(comfy.ops)),
+        *_vae_attention(),
         *(
             AttentionFunction(namespace, name, _result_shape, _token_axis, _describe)
             for name in names
@@ -35,6 +38,19 @@ def attention_functions() -> list[AttentionFunction]:
             for namespace in modules_with(name)
         ),
     ]
+
+
+def _vae_attention() -> Iterator[AttentionFunction]:
+    """Where a VAE does not call SDPA, it calls xformers, or a function that fits its slices to the free memory."""
+    namespace = vars(comfy_vae)
+    if "slice_attention" in namespace:
+        yield AttentionFunction(
+            namespace, "slice_attention", lambda q, k, v: k.shape, lambda **_: 2, lambda *_: "split"
+        )
+    if xformers := namespace.get("xformers"):
+        yield AttentionFunction(
+            vars(xformers.ops), "memory_efficient_attention", shape_of_query, lambda **_: 1, lambda *_: "xformers"
+        )
 
 
 def _takes_an_override(name: str) -> bool:

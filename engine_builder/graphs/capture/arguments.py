@@ -21,7 +21,7 @@ Structure = tuple[Any, ...]
 """This is ``(class, value)`` for a baked value, and ``(class, keys, children)`` for a container."""
 Leaf = Any
 Entries = MutableMapping[Any, Any]
-"""A dictionary, or the attributes of an object."""
+"""A dictionary, a list by its indices, or the attributes of an object."""
 
 _TENSOR: Structure = (torch.Tensor,)
 _LENGTH: Structure = (int,)
@@ -36,7 +36,7 @@ class _Again:
 class Flattened:
     """The leaves and structure of a value."""
 
-    __slots__ = ("_indices", "_is_call", "_is_leaf", "leaves", "objects", "structure")
+    __slots__ = ("_indices", "_is_call", "_is_leaf", "is_spent", "leaves", "objects", "structure")
 
     def __init__(
         self, value: Any, is_call: bool = True, is_leaf: Callable[[Any], bool] | None = None, known: Sequence[Any] = ()
@@ -52,6 +52,15 @@ class Flattened:
         """Each tensor, list, dictionary and object with attributes. A block may change any of them."""
         self._indices = {id(each): index for index, each in enumerate(known)}
         self.structure = self._flatten(value, 0)
+        self.is_spent = False
+
+    def give_up(self, leaves: Sequence[int], places: Sequence[tuple[int, Any]]) -> None:
+        """Drop every reference to these leaves, and empty the entries that held them. The call cannot be made again."""
+        self.is_spent = True
+        for index in leaves:
+            self.objects[self._indices[id(self.leaves[index])]] = self.leaves[index] = None
+        for index, key in places:
+            entries_of(self.objects[index])[key] = None
 
     def _flatten(self, value: Any, depth: int) -> Structure:
         cls = type(value)
@@ -91,8 +100,8 @@ class _UnreadableError(CaptureError):
 
 
 def entries_of(value: Any) -> Entries:
-    if isinstance(value, dict):
-        return value
+    if isinstance(value, dict | list):
+        return value  # type: ignore[return-value]
     cls: Any = type(value)
     if not callable(value) and not has_hidden_state(cls) and not isinstance(value, set | frozenset | deque):
         if hasattr(value, "__dict__"):

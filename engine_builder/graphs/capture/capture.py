@@ -72,6 +72,7 @@ class Capture:
     """The capture stands for a layer only while a ``Reading`` of it has these values."""
     held: list[int]
     """The places in ``Reading.tensors`` of its last inputs."""
+    is_convolutional: bool
     eager_work: EagerWork | None = None
 
     @property
@@ -203,4 +204,5 @@ def _translate(
         reads=reads,
         values_read=traced.reading.values,
         held=traced.held,
+        is_convolutional=traced.is_convolutional,
     )

@@ -1,7 +1,7 @@
 """Write one piece of a traced graph as an ONNX graph that has only the inputs that it reads."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch.fx import Node
@@ -25,6 +25,7 @@ def write_piece(
     names: Mapping[Node, str],
     literals: Mapping[Node, torch.Tensor],
     registers: Mapping[Node, int],
+    channels_last: Callable[[Node], bool],
 ) -> Piece:
     """Translate a stage. ``names`` has the program's own inputs, among which only the weights' names have a dot."""
     given = [node for node in names if node in stage.inputs]
@@ -43,7 +44,9 @@ def write_piece(
     sketch = Sketch(list(tensors.values()), precision)
     writer = Writer(sketch, lengths, shapes)
     translation = Translation(writer, {node: sketch.inputs[name] for name, node in nodes.items()}, literals)
-    outputs = _name_outputs(translation.translate(stage.nodes, stage.outputs), tensors)
+    results = zip(translation.translate(stage.nodes, stage.outputs), stage.outputs, strict=True)
+    operands = [operand if channels_last(node) else operand.unshaped or operand for operand, node in results]
+    outputs = _name_outputs(operands, tensors)
     sketch.drop_unused_steps(outputs.values())
 
     used = {str(name) for step in sketch.steps for name in step.inputs if name in tensors}
@@ -52,8 +55,11 @@ def write_piece(
     weights = tuple(tensors[name] for name in weight_names if name in used)
     graph = sketch_to_onnx(sketch, "Block", [*inputs, *weights], outputs).SerializeToString()
     boundary = [*nodes.values(), *stage.outputs]
+    named = {name: node for name, node in nodes.items() if name in used}
+    named |= {tensor.name: node for tensor, node in zip(outputs, stage.outputs, strict=True)}
+    moved = tuple(name for name, node in named.items() if channels_last(node))
     return Piece(
-        network=Block(hashlib.sha256(graph).hexdigest(), inputs, tuple(outputs), weights),
+        network=Block(hashlib.sha256(graph).hexdigest(), inputs, tuple(outputs), weights, channels_last=moved),
         graph=graph,
         precision=precision,
         axes=[axis.name for axis in lengths.axes if axis in axes],
@@ -74,7 +80,6 @@ def _main_float_type(tensors: Sequence[Tensor]) -> str:
 def _name_outputs(operands: Sequence[Operand], input_names: Collection[str]) -> dict[Tensor, Value]:
     outputs: dict[Tensor, Value] = {}
     for index, operand in enumerate(operands):
-        operand = operand.unshaped or operand
         value = operand.value
         while value.name in input_names or value.name in [other.name for other in outputs.values()]:
             value = value.op("Identity")

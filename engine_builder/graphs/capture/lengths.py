@@ -36,7 +36,11 @@ class Lengths:
     """Turns the tracer's symbols into axes that are named after the arguments, so that equal graphs get equal names."""
 
     def __init__(
-        self, leaves: Mapping[str, torch.Tensor], real_ranks: Sequence[int], attention_rows: Sequence[Any]
+        self,
+        leaves: Mapping[str, torch.Tensor],
+        real_ranks: Sequence[int],
+        attention_rows: Sequence[Any],
+        has_images: bool,
     ) -> None:
         """``leaves`` are the tracer's tensors by name. A complex one has a last axis beyond its ``real_ranks``."""
         self._leaves = leaves
@@ -47,7 +51,10 @@ class Lengths:
         self._tie_equal_lengths()
         self._tie_equal_factors()
         self._tie_batches()
-        self.fix(self._channels(real_ranks))
+        if has_images:
+            self._tie_halved_lengths()
+        else:
+            self.fix(self._channels(real_ranks))
         self._name_axes()
         for expression in (*self.conditions, *(length for shape in self.shapes for length in shape)):
             if not expression.free_symbols <= set(self.axes):
@@ -113,6 +120,18 @@ class Lengths:
                 if symbol not in formula.free_symbols and formula.is_positive:
                     self._replace(symbol, formula)
                     break
+
+    def _tie_halved_lengths(self) -> None:
+        """An encoder's frame cache has sides such as ``height // 2``, which must grow and shrink with the image's."""
+        of_image = {symbol for length in self.shapes[0] for symbol in length.free_symbols}
+        for condition in self._conditions * 2:  # One side may be known only from a later condition.
+            condition = condition.xreplace(self._replacements)
+            if isinstance(condition, sympy.Eq):
+                difference = condition.lhs - condition.rhs
+                for symbol in difference.free_symbols - of_image:
+                    formula = sympy.expand(symbol - difference * difference.coeff(symbol))
+                    if formula.free_symbols <= of_image:
+                        self._replace(symbol, formula)
 
     def _tie_equal_factors(self) -> None:
         """Where two products are equal factor by factor, as frames times patches may be, take them to stay so.

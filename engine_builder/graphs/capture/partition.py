@@ -14,10 +14,12 @@ from torch.fx import Node
 
 from engine_builder.graphs.capture.dtypes import can_cross_a_cut
 from engine_builder.graphs.capture.operators import PRODUCTS, VIEWS, is_translatable, operator_name
-from engine_builder.graphs.capture.tracing import is_attention_call
+from engine_builder.graphs.capture.tracing import Trace, is_attention_call, traced_length
 
 _PERMUTATIONS = frozenset({"permute", "transpose", "swapaxes", "t", "movedim"})
 _CASTS = frozenset({"to", "_to_copy", "type_as"})
+_CACHE_SHARE = 0.15
+"""A piece ends once it has read this much of the frame caches."""
 
 
 class Stage(NamedTuple):
@@ -45,21 +47,43 @@ def is_view(node: Node) -> bool:
     return name in VIEWS and len(tensor_inputs(node)) == 1
 
 
-def partition(graph: torch.fx.Graph, results: list[Node], untranslated: Collection[Node]) -> list[Stage]:
+def partition(traced: Trace, untranslated: Collection[Node]) -> list[Stage]:
     """Return the stages that compute the results. ``untranslated`` are the nodes that have proved to need torch."""
+    graph, results = traced.graph, traced.results
     needed = {*results, *filter(is_attention_call, graph.nodes)}
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(tensor_inputs(node))
     nodes = [node for node in graph.nodes if node in needed and node.op != "placeholder"]
     in_torch = {node for node in nodes if node in untranslated or not _has_translation(node)}
+    seams = _seams(nodes, traced.old_frame_caches)
     while True:
         _add_adjoining_views(nodes, in_torch)
-        stages = _stages(nodes, results, in_torch)
+        stages = _stages(nodes, results, in_torch, _stage_numbers(nodes, traced, in_torch, seams))
         unfit = {node for stage in stages if stage.is_piece for node in _unfit_nodes(stage)}
         if not unfit:
             return stages
         in_torch |= unfit
+
+
+def _seams(nodes: list[Node], old_frame_caches: Collection[Node]) -> set[Node]:
+    """Return the residual sums at which pieces end, so that the old and the new caches are never all in memory."""
+    unread = {node: traced_length(node.meta["val"].numel()) for node in old_frame_caches}
+    limit = _CACHE_SHARE * sum(unread.values())
+    seams, read = set(), 0
+    for node in nodes:
+        sources = tensor_inputs(node)
+        read += sum(unread.pop(source, 0) for source in sources)
+        is_sum = operator_name(node.target) == "add" and len(sources) == 2
+        if (
+            is_sum
+            and read > limit
+            and sum(unread.values()) > limit / 2
+            and all(each.op != "placeholder" for each in sources)
+        ):
+            seams.add(node)
+            read = 0
+    return seams
 
 
 def _has_translation(node: Node) -> bool:
@@ -90,8 +114,7 @@ def _is_tensor_operator(node: Node) -> bool:
     return holds_tensors(node) and node.meta.get("val") is not None
 
 
-def _stages(nodes: list[Node], results: list[Node], in_torch: set[Node]) -> list[Stage]:
-    numbers = _stage_numbers(nodes, results, in_torch)
+def _stages(nodes: list[Node], results: list[Node], in_torch: set[Node], numbers: dict[Node, int]) -> list[Stage]:
     members = defaultdict(list)
     for node in nodes:
         if node in in_torch or not is_view(node):
@@ -136,21 +159,22 @@ def _with_their_views(nodes: Iterable[Node], is_in_a_plan: Callable[[Node], bool
     return found
 
 
-def _stage_numbers(nodes: list[Node], results: list[Node], in_torch: set[Node]) -> dict[Node, int]:
+def _stage_numbers(nodes: list[Node], traced: Trace, in_torch: set[Node], seams: set[Node]) -> dict[Node, int]:
     earliest: dict[Node, int] = {}
     last_attention = 0
     for node in nodes:
-        stage = max((earliest.get(source, 0) for source in tensor_inputs(node)), default=0)
+        stage = max((earliest.get(source, 0) + 2 * (source in seams) for source in tensor_inputs(node)), default=0)
         stage = stage + stage % 2 if node in in_torch else stage | 1
         if is_attention_call(node):  # The host's function may count its calls, so they keep their order.
             stage = last_attention = max(stage, last_attention)
         earliest[node] = stage
-    numbers = dict.fromkeys(results, max(earliest.values(), default=0) | 1)
+    numbers = dict.fromkeys(traced.results, max(earliest.values(), default=0) | 1)
+    numbers |= {node: earliest[node] for node in traced.frame_caches}
     for node in reversed(nodes):
         if node in in_torch:
             numbers[node] = earliest[node]
         for source in tensor_inputs(node):
-            latest = numbers[node] - (node in in_torch)
+            latest = numbers[node] - max(node in in_torch, 2 * (source in seams))
             numbers[source] = min(numbers.get(source, latest), latest)
     return {node: numbers[node] for node in nodes}
 

@@ -46,17 +46,26 @@ def write_program(
     computed = [node for node in graph.nodes if node.op == "call_function"]
     registers |= {node: index for index, node in enumerate(computed, len(input_names))}
     leaves = {names[node]: node.meta["val"] for node in input_nodes[: len(leaf_ranks)]}
-    lengths = Lengths(leaves, leaf_ranks, [cut.rows for cut in traced.cuts])
+    lengths = Lengths(leaves, leaf_ranks, [cut.rows for cut in traced.cuts], traced.is_convolutional)
     write_call = functools.partial(_write_call, traced, lengths, literals, registers)
+    returned = set(results) - traced.frame_caches
+
+    def channels_last(node: Node) -> bool:
+        """Convolutions want that layout, so frame caches and whatever passes between pieces stay in it."""
+        is_weight = node in names and node not in input_nodes[: len(leaf_ranks)]
+        value = node.meta["val"]
+        needs_no_padding = value.ndim == 5 and value.dtype.itemsize == 2 and lengths.of(value.shape[1]) % 8 == 0
+        return traced.is_convolutional and needs_no_padding and not is_weight and node not in returned
+
     untranslated: set[Node] = set()
     while True:
-        stages = partition(graph, results, untranslated)
+        stages = partition(traced, untranslated)
         steps: list[Step] = []
         try:
             for stage in stages:
                 check_cancel()
                 if stage.is_piece:
-                    steps.append(write_piece(stage, lengths, names, literals, registers))
+                    steps.append(write_piece(stage, lengths, names, literals, registers, channels_last))
                 else:
                     steps += map(write_call, stage.nodes)
             break

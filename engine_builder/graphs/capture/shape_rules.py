@@ -15,10 +15,12 @@ from engine_builder.graphs.capture.tracing import LeafForm
 from engine_builder.models.networks.network import MAX_TENSOR_ELEMENTS
 from engine_builder.models.networks.shapes import BATCH, Profile, Range
 
+_POWERS_OF_TWO = [2**power for power in range(7)]
 _SMALL_BATCH = 4
 _LONGEST_AXIS = 2**17
 _SCRATCH_MARGIN = 1.5
 """A plan also holds its converted activations, and does not reuse every gap in its memory."""
+_MOST_HALVINGS = 6
 _SHORT_AXIS = 16
 """An axis below this length grows one at a time if it cannot be doubled."""
 _TOKENS_BEFORE_BATCH_GROWS = {1: 1024, 2: 4096, 3: 4096}
@@ -42,6 +44,8 @@ class Fit(NamedTuple):
     axes: dict[str, int]
     broadcast_leaves: tuple[int, ...]
     """The tensors that have one row for the whole batch, and must be repeated."""
+    short_axes: frozenset[str]
+    """The axes that give some tensor a length of 1."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,11 @@ class ShapeRules:
                 broadcast_leaves.append(index)
             else:
                 return None
-        return Fit(axes, tuple(broadcast_leaves)) if self._allows(axes) else None
+        if not self._allows(axes):
+            return None
+        return Fit(
+            axes, tuple(broadcast_leaves), frozenset(axis for axis, _ in self._unfolded(axes).items() - axes.items())
+        )
 
     def _allows(self, axes: Mapping[str, int]) -> bool:
         """Say whether the graph is right at these lengths.
@@ -93,11 +101,26 @@ class ShapeRules:
         torch cannot trace a length of 1 as a symbol, so its conditions are tried at 2 as well. The first call with such
         a length is then compared with the block itself.
         """
-        lengths = [length for length in self._lengths if not length.is_Integer]
-        if any(length < 1 for length in axes.values()) or any(evaluate(length, axes) < 1 for length in lengths):
+        try:
+            if any(length < 1 for length in axes.values()) or any(evaluate(each, axes) < 1 for each in self._lengths):
+                return False
+            at_least_two, unfolded = {axis: max(2, length) for axis, length in axes.items()}, self._unfolded(axes)
+            return all(
+                evaluate(condition, axes) or evaluate(condition, at_least_two if condition.is_Equality else unfolded)
+                for condition in self.conditions
+            )
+        except ZeroDivisionError:
             return False
-        at_least_two = {axis: max(2, length) for axis, length in axes.items()}
-        return all(evaluate(condition, at_least_two) or evaluate(condition, axes) for condition in self.conditions)
+
+    def _unfolded(self, axes: Mapping[str, int]) -> dict[str, int]:
+        """Double each axis until no length that follows from it alone is 1, as a small tile's may be in an encoder."""
+        longer = {axis: max(2, length) for axis, length in axes.items()}
+        for _ in range(_MOST_HALVINGS):
+            ones = (each for each in self._lengths if len(each.free_symbols) == 1 and evaluate(each, longer) == 1)
+            if not (short := {symbol.name for each in ones for symbol in each.free_symbols}):
+                break
+            longer |= {axis: 2 * longer[axis] for axis in short}
+        return longer
 
     def _element_counts(self, axes: Mapping[str, int]) -> list[list[int]]:
         lengths = {length: int(evaluate(length, axes)) for length in self._lengths}
@@ -140,7 +163,7 @@ class ShapeRules:
     def _smallest(self, axes: Mapping[str, int]) -> dict[str, int]:
         smallest = dict(axes)
         for axis in [*axes, *axes]:  # One axis may be able to shrink only after another has.
-            lengths = sorted({1, 2, 3, 4, *(smallest[axis] >> shift for shift in range(20))} - {0})
+            lengths = sorted({3, *_POWERS_OF_TWO, *(smallest[axis] >> shift for shift in range(20))} - {0})
             candidates = (smallest | {axis: length} for length in lengths)
             smallest = next(each for each in candidates if self._allows(each) and self._are_in_order(each, axes))
         return smallest

@@ -7,8 +7,9 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +17,7 @@ import torch
 from torch.fx import Graph, Node
 
 from engine_builder.core.errors import CaptureError
-from engine_builder.graphs.capture.arguments import Flattened, Structure, entries_of, unflatten
+from engine_builder.graphs.capture.arguments import Flattened, Structure, classes_in, entries_of, unflatten
 from engine_builder.graphs.capture.attention import AttentionFunction, HostValue, intercepting, usual_attention
 from engine_builder.graphs.capture.module_state import ModuleState
 from engine_builder.graphs.capture.observer import Observer
@@ -103,6 +104,8 @@ class Effects:
     """Each entry that the block sets in an argument, as an index into ``Flattened.objects`` and a key."""
     overwritten: list[tuple[int, int]] = field(default_factory=list)
     """Each tensor that the block changes in place, as its leaf's index and a source."""
+    released: list[int] = field(default_factory=list)
+    """The leaves that are frame caches and are replaced, so that each may be freed once it has been read."""
     output_types: list[torch.dtype] = field(default_factory=list)
     """The type of each of the graph's outputs, before a complex one is viewed as real."""
     axis_orders: dict[int, list[int]] = field(default_factory=dict)
@@ -123,6 +126,18 @@ class Trace(NamedTuple):
     reading: Reading
     called_paths: list[str]
     cuts: list[Cut]
+    is_convolutional: bool
+    frame_caches: frozenset[Node]
+    """The results that a causal VAE keeps for its next chunk of frames, and does not otherwise look at."""
+    old_frame_caches: list[Node]
+    """The inputs whose places those take."""
+
+
+def is_convolutional(weights: Sequence[TensorForm | None], leaves: Sequence[LeafForm]) -> bool:
+    """Say whether this is a network of convolutions, whose tensors are [batch, channel, ..., height, width]."""
+    first = next(leaf for leaf in leaves if isinstance(leaf, TensorForm))
+    counts = [(len(form.shape), math.prod(form.shape)) for form in weights if form]
+    return len(first.shape) >= 4 and sum(count if rank >= 4 else -count for rank, count in counts) > 0
 
 
 @functools.cache
@@ -182,7 +197,7 @@ def _leaf_value(form: LeafForm, tensor: torch.Tensor, symbolic_integers: bool) -
     return torch.view_as_complex(tensor) if form.dtype.is_complex else tensor
 
 
-def _contents(value: Any) -> dict[Any, Any]:
+def contents_of(value: Any) -> dict[Any, Any]:
     if isinstance(value, torch.Tensor):
         return vars(value) | {}
     return dict(enumerate(value)) if isinstance(value, list) else dict(entries_of(value))
@@ -192,28 +207,31 @@ def _stores(objects: list[Any], before: list[dict[Any, Any]]) -> dict[tuple[int,
     """Return the entries that a block has set in its arguments."""
     stores: dict[tuple[int, Any], Any] = {}
     for index, (value, earlier) in enumerate(zip(objects, before, strict=True)):
-        now = _contents(value)
+        now = contents_of(value)
         changed = [key for key in now if key not in earlier or earlier[key] is not now[key]]
         if isinstance(value, torch.Tensor):
             if changed := [key for key in changed if not key.startswith("_")]:
                 raise CaptureError(f"it sets the attribute {changed[0]} of a tensor that it is given")
-        elif earlier.keys() - now.keys() or (changed and isinstance(value, list)):
-            raise CaptureError("it changes a list that it is given, or removes an entry from an argument")
+        elif earlier.keys() - now.keys() or (isinstance(value, list) and len(now) != len(earlier)):
+            raise CaptureError("it changes the length of a list that it is given, or removes an entry from an argument")
         elif changed and isinstance(value, Lent):
             raise CaptureError(f"it changes the entry {changed[0]} of its options")
         stores |= {(index, key): now[key] for key in changed}
     return stores
 
 
-def _hint(length: Any) -> int:
+def traced_length(length: Any) -> int:
     """Return a length as it was in the traced call, without fixing it."""
     return int(length.node.hint if isinstance(length, torch.SymInt) else length)
 
 
 def _effects_of(
-    recorder: Recorder, leaves: list[Any], returned: Flattened, stores: list[tuple[int, Any]]
+    recorder: Recorder, leaves: list[Any], returned: Flattened, stores: list[tuple[int, Any]], caches: Collection[int]
 ) -> tuple[Effects, list[Node]]:
-    """Return what a call has done, and the nodes of the tensors that its graph must return."""
+    """Return what a call has done, and the nodes of the tensors that its graph must return.
+
+    ``caches`` has the ``id`` of each frame cache. That may be a copy where torch has a view, and in any layout.
+    """
     effects = Effects(returned.structure, stores=stores)
     results: list[Node] = []
 
@@ -221,10 +239,12 @@ def _effects_of(
         results.append(recorder.node_of(torch.view_as_real(tensor) if tensor.is_complex() else tensor))
         effects.output_types.append(tensor.dtype)
         long_axes = [
-            axis for axis, length in enumerate(tensor.shape) if _hint(length) > 1 and _hint(tensor.stride(axis))
+            axis
+            for axis, length in enumerate(tensor.shape)
+            if traced_length(length) > 1 and traced_length(tensor.stride(axis))
         ]
-        order = sorted(range(tensor.ndim), key=lambda axis: -_hint(tensor.stride(axis)))
-        if [axis for axis in order if axis in long_axes] != long_axes:
+        order = sorted(range(tensor.ndim), key=lambda axis: -traced_length(tensor.stride(axis)))
+        if [axis for axis in order if axis in long_axes] != long_axes and id(tensor) not in caches:
             effects.axis_orders[len(results) - 1] = order
         return len(leaves) + len(results) - 1
 
@@ -233,15 +253,15 @@ def _effects_of(
     effects.overwritten = [(index, add_result(leaves[index])) for index in changed]
     for tensor in returned.leaves:
         if id(tensor) not in sources:
-            if recorder.is_view_of_an_input(tensor):
+            if recorder.is_view_of_an_input(tensor) and id(tensor) not in caches:
                 raise CaptureError("it returns a view of a tensor that is not its own, and a plan would return a copy")
             sources[id(tensor)] = add_result(tensor)
-    for first, second in itertools.permutations(returned.leaves, 2):
+    for first, second in itertools.permutations([each for each in returned.leaves if id(each) not in caches], 2):
         memory = recorder.memory_of(first)
         if (
             first is not second
             and memory is recorder.memory_of(second)
-            and _hint(first.numel()) == _hint(memory.numel())
+            and traced_length(first.numel()) == traced_length(memory.numel())
         ):
             raise CaptureError("it returns two views of one tensor, and a plan would return two copies")
     effects.sources = [sources[id(tensor)] for tensor in returned.leaves]
@@ -251,11 +271,15 @@ def _effects_of(
 
 
 def _add_inputs(
-    recorder: Recorder, state: ModuleState, weights: Sequence[TensorForm | None], leaves: Sequence[LeafForm]
+    recorder: Recorder,
+    state: ModuleState,
+    weights: Sequence[TensorForm | None],
+    leaves: Sequence[LeafForm],
+    varying: Iterable[list[int]],
 ) -> list[torch.Tensor]:
     """An integer becomes the length of an input that holds nothing else."""
     inputs = []
-    for form, axes in zip(leaves, _symbolic_axes(state, leaves), strict=True):
+    for form, axes in zip(leaves, varying, strict=True):
         dtype, shape = TensorForm(torch.int32, (form,)) if isinstance(form, int) else form
         inputs.append(recorder.add_input(dtype.to_real(), (*shape, 2) if dtype.is_complex else shape, axes))
     inputs += [recorder.add_input(*form) for form in weights if form is not None]
@@ -276,7 +300,9 @@ def trace(
 ) -> Trace:
     """Trace a call with these arguments, and add to ``reads`` what it reads."""
     recorder = Recorder(check_cancel)
-    tensors = _add_inputs(recorder, state, weights, leaves)
+    convolves = is_convolutional(weights, leaves)
+    varying = _image_axes(leaves, list in classes_in(structure)) if convolves else _symbolic_axes(state, leaves)
+    tensors = _add_inputs(recorder, state, weights, leaves, varying)
     inputs = list(map(recorder.node_of, tensors))
     observer = Observer(state, reads, check_cancel)
     cuts: list[Cut] = []
@@ -287,7 +313,7 @@ def trace(
         stand_in = StandIn(state, weight_values, next(remaining).unbind() if state.lora_scales else ())
         objects: list[Any] = []
         args, kwargs = unflatten(structure, iter(values), objects)
-        before = list(map(_contents, objects))
+        before = list(map(contents_of, objects))
         integers = [value for value in values if isinstance(value, torch.SymInt)]
         cut = functools.partial(_cut_at_attention, stand_in, cuts)
         with tracing.mode(), intercepting(tracing.attention(), cut), observer.observing(stand_in.paths, integers):
@@ -297,7 +323,13 @@ def trace(
             returned = Flattened((result, list(stores.values())), is_call=False, known=objects)
         except CaptureError as error:
             raise CaptureError(f"its result holds {error}") from None
-        effects, results = _effects_of(recorder, values, returned, list(stores))
+        caches = {id(each): each for each in stores.values() if convolves and isinstance(each, torch.Tensor)}
+        effects, results = _effects_of(recorder, values, returned, list(stores), caches)
+        frame_caches = frozenset(map(recorder.node_of, caches.values())).difference(inputs)
+        replaced = {id(before[index].get(key)) for index, key in stores if convolves} - set(map(id, returned.leaves))
+        effects.released = [
+            index for index, value in enumerate(values) if id(value) in replaced and not effects.overwritten
+        ]
     if any(map(recorder.was_written, (*tensors[len(leaves) :], *recorder.held.values()))):
         raise CaptureError("it changes one of its weights, or another tensor that it is not given, as it runs")
     reading = observer.reading()
@@ -308,7 +340,28 @@ def trace(
     recorder.graph.output(results)
     inputs += recorder.held
     called_paths = list(observer.called_paths)
-    return Trace(recorder.graph, inputs, results, recorder.literals, held, effects, reading, called_paths, cuts)
+    return Trace(
+        recorder.graph,
+        inputs,
+        results,
+        recorder.literals,
+        held,
+        effects,
+        reading,
+        called_paths,
+        cuts,
+        convolves,
+        frame_caches,
+        [inputs[index] for index in effects.released],
+    )
+
+
+def _image_axes(leaves: Sequence[LeafForm], has_frame_caches: bool) -> Iterator[list[int]]:
+    """Yield the axes of each input that may vary. A VAE with caches takes chunks of a fixed number of frames."""
+    for leaf in leaves:
+        shape = () if isinstance(leaf, int) else leaf.shape
+        fixed = (1, 2) if has_frame_caches and len(shape) == 5 else (1,)
+        yield [axis for axis, length in enumerate(shape) if length > 1 and axis not in fixed]
 
 
 def _symbolic_axes(state: ModuleState, leaves: Sequence[LeafForm]) -> Iterator[list[int]]:

@@ -113,7 +113,8 @@ def _before_reshapes(arguments: list[Any]) -> list[Any] | None:
 def _as_operand(parts: tuple[Value | Operand, ...], result: Result) -> Operand:
     shape = parts[0].shape if isinstance(parts[0], Operand) else result.shape
     real, *imaginary = (part.value if isinstance(part, Operand) else part for part in parts)
-    return Operand(real.to(result.dtype), shape, next(iter(imaginary), None))
+    unpadded = parts[0].unpadded if isinstance(parts[0], Operand) and not imaginary else None
+    return Operand(real.to(result.dtype), shape, next(iter(imaginary), None), unpadded=unpadded)
 
 
 def number_of(node: Node, lengths: Lengths) -> Any:

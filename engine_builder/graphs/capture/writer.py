@@ -33,6 +33,8 @@ class Operand:
     imaginary: Value | None = None
     unshaped: "Operand | None" = None
     """The tensor of which it is a reshape. TensorRT fuses little across a reshape, and copies one that it returns."""
+    unpadded: "tuple[Operand, list[int]] | None" = None
+    """The tensor that it pads with zeros, with the amounts before each axis and then those after."""
 
     @property
     def rank(self) -> int:

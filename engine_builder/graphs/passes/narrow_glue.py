@@ -14,7 +14,20 @@ from engine_builder.graphs.passes.edits import add, producer, replace_uses
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Concat"})
 """Every input of these is data."""
 _OF_ONE_TENSOR = frozenset(
-    {"Neg", "Relu", "Sigmoid", "Tanh", "Gelu", "Reshape", "Transpose", "Slice", "Unsqueeze", "Expand", "Gather"}
+    {
+        "Neg",
+        "Relu",
+        "Sigmoid",
+        "Tanh",
+        "Gelu",
+        "Reshape",
+        "Transpose",
+        "Slice",
+        "Unsqueeze",
+        "Expand",
+        "Gather",
+        "Resize",
+    }
 )
 """The first input of these is data, and any others are lengths or indices."""
 _STATISTICS = frozenset({"ReduceMean", "ReduceSum"})

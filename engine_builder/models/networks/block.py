@@ -22,16 +22,19 @@ class Block(Network, frozen=True, tag="block"):
     HOST_WEIGHTS = True
 
     digest: str
-    """The SHA-256 of its graph. Everything else here follows from the graph, apart from ``formats``."""
+    """The SHA-256 of its graph. Everything else here follows from the graph, apart from the last two fields."""
     input_tensors: tuple[Tensor, ...]
     output_tensors: tuple[Tensor, ...]
     weight_tensors: tuple[Tensor, ...]
     formats: tuple[tuple[str, LayerFormat], ...] = ()
     """The name and format of each weight that is stored or multiplied in another type than its own."""
+    channels_last: tuple[str, ...] = ()
+    """The inputs and outputs of five axes that lie in memory with their second axis last."""
 
     def key(self) -> dict[str, Any]:
         formats = msgspec.to_builtins(dict(self.formats))
-        return {"kind": "block", "digest": self.digest, "formats": formats, "block revision": BLOCK_REVISION}
+        layout = {"channels last": list(self.channels_last)} if self.channels_last else {}
+        return {"kind": "block", "digest": self.digest, "formats": formats, "block revision": BLOCK_REVISION} | layout
 
     def weights(self) -> Shapes:
         return {tensor.name: tensor.shape({}) for tensor in self.weight_tensors}

@@ -98,6 +98,11 @@ def _constant(values: Any) -> Constant:
     return Constant("fp32" if isinstance(first, float) else "int64", values)
 
 
+def _as_input(operand: Any) -> str | Constant:
+    """ONNX writes an optional input that is left out as an empty name."""
+    return operand.name if isinstance(operand, Value) else "" if operand is None else _constant(operand)
+
+
 class Step(NamedTuple):
     """One node of the graph. Each input is the name of a value, or a constant."""
 
@@ -128,7 +133,7 @@ class Sketch:
     def op(self, op_type: str, *inputs: Any, dtype: str = "", width: int = 0, **attrs: Any) -> Value:
         """Add an ONNX node. Its result has the type and width of the first ``Value`` input, unless others are given."""
         first = next(operand for operand in inputs if isinstance(operand, Value))
-        step_inputs = tuple(operand.name if isinstance(operand, Value) else _constant(operand) for operand in inputs)
+        step_inputs = tuple(map(_as_input, inputs))
         step = Step(op_type, step_inputs, tuple(attrs.items()))
         name = self.steps.setdefault(step, f"{op_type}_{len(self.steps)}")
         return Value(self, name, dtype or first.dtype, width or first.width)

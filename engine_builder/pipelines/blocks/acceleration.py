@@ -19,7 +19,7 @@ from engine_builder.models.options.sizes import SizeLike, parse_size
 from engine_builder.models.options.values import check_choice
 from engine_builder.models.spec import RUNTIMES, Spec
 from engine_builder.pipelines.blocks.captures import Captures
-from engine_builder.pipelines.blocks.finding import find_blocks, find_denoisers
+from engine_builder.pipelines.blocks.finding import find_blocks, find_denoisers, find_vae_blocks, find_vaes
 from engine_builder.pipelines.blocks.hooks import forward_chain, install_innermost, uninstall
 from engine_builder.pipelines.blocks.host_block import HostBlock
 from engine_builder.pipelines.blocks.kinds import Kind
@@ -53,13 +53,14 @@ def accelerate(
     gpu: str | Sequence[str] = (),
     any_driver: bool = False,
     insist: bool = False,
+    vae: bool = True,
 ) -> "Acceleration":
-    """Run the repeated blocks of a diffusers pipeline's denoisers, or of one torch module, on plans.
+    """Run a diffusers pipeline's VAE and the repeated blocks of its denoisers, or one such module, on plans.
 
     Each plan is found, pulled or built during the first call that needs it, so ``on_event`` and ``cancel`` apply to the
     model's later calls. ``precision`` may be ``fp8`` or ``int8``, which rounds the blocks' weights in place. A block
     for which there is no right plan runs in torch, with a warning. So does one that is faster there, unless ``insist``
-    is set. docs/python.md is the guide.
+    is set. Without ``vae``, a pipeline's VAE stays in torch. docs/python.md is the guide.
     """
     check_choice(runtime, "runtime", RUNTIMES)
     denoisers = find_denoisers(host)
@@ -76,7 +77,8 @@ def accelerate(
     store = Store(cache_dir)
     relay = Relay(Reporter(on_event, cancel))
     on_miss: OnMiss = "build" if build else "torch"
-    return Acceleration(denoisers, spec, Plans(spec, store, runtime, on_miss, relay.report, insist), relay, host)
+    plans = Plans(spec, store, runtime, on_miss, relay.report, insist)
+    return Acceleration(denoisers, find_vaes(host) if vae or not denoisers else {}, spec, plans, relay, host)
 
 
 def _model_name(host: Any) -> str:
@@ -88,12 +90,23 @@ class Acceleration:
     """A model whose blocks run on plans. It stays that way until ``remove``, whether or not this handle is kept."""
 
     def __init__(
-        self, denoisers: dict[str, torch.nn.Module], spec: Spec, plans: Plans, relay: Relay, host: Any = None
+        self,
+        denoisers: dict[str, torch.nn.Module],
+        vaes: dict[str, torch.nn.Module],
+        spec: Spec,
+        plans: Plans,
+        relay: Relay,
+        host: Any = None,
     ) -> None:
         report = relay.report
         blocks = {name: find_blocks(denoiser) for name, denoiser in denoisers.items()}
+        self._to_quantize = [block for found in blocks.values() for block in found]
+        vae_blocks = {name: find_vae_blocks(vae) for name, vae in vaes.items()}
+        _check_blocks(spec, denoisers, self._to_quantize if denoisers else [*itertools.chain(*vae_blocks.values())])
+        # Pipelines often share a VAE, which then stays with the first of them.
+        blocks |= {name: [block for block in found if not _is_on_plans(block)] for name, found in vae_blocks.items()}
         all_blocks = list(dict.fromkeys(block for found in blocks.values() for block in found))
-        _check_blocks(spec, denoisers, all_blocks)
+        self._vae_names = vaes.keys() if denoisers else ()
         self._plans = plans
         self._relay = relay
         self._host = host
@@ -115,7 +128,7 @@ class Acceleration:
         kind.layer_count += 1
         if not install_innermost(block, layer):
             kind.tell(kind.outcome_of(layer, Choice(reason="its forward method has been replaced")))
-        elif self._quantization:
+        elif self._quantization and block in self._to_quantize:
             quantize_block(block, self._quantization)
 
     def prepare(
@@ -155,7 +168,8 @@ class Acceleration:
 
     def report(self) -> Report:
         """Return each kind of block, with its layers, where it runs and why, its error and its two times."""
-        return make_report(self._kinds.values(), self._plans)
+        kinds = [kind for kind in self._kinds.values() if kind.outcomes or kind.denoiser not in self._vae_names]
+        return make_report(kinds, self._plans)
 
     def remove(self) -> None:
         """Give the blocks back to torch, and free their plans. Weights that were in 8 bits keep their rounding."""
@@ -165,6 +179,7 @@ class Acceleration:
             if self._quantization:
                 dequantize_block(block)
         self._layers.clear()
+        self._to_quantize.clear()
         self._plans.loader.close()
 
     def __enter__(self) -> Self:
@@ -186,19 +201,27 @@ def _calls_to_prepare(host: Any, sizes: Any, batch: int, arguments: dict[str, An
     return [call | arguments for call in usual_calls(host, parsed, batch)]
 
 
+def _is_on_plans(block: torch.nn.Module) -> bool:
+    return any(isinstance(function, Layer) for function in forward_chain(block))
+
+
 def _check_blocks(spec: Spec, denoisers: dict[str, torch.nn.Module], blocks: list[torch.nn.Module]) -> None:
     """Check all that could go wrong before any block is changed."""
     if not blocks:
         raise InputError(
             f"{spec.model} has no repeated blocks to accelerate. It needs a denoiser in torch, with a list of layers."
         )
-    if any(isinstance(function, Layer) for block in blocks for function in forward_chain(block)):
+    if any(map(_is_on_plans, blocks)):
         raise InputError(
             f"{spec.model} is already accelerated, perhaps through another pipeline that shares its denoiser. "
             "To change its settings, call remove() on the first handle."
         )
     requested = split_precision(spec.precision)
     if requested.quantization:
+        if not denoisers:
+            raise InputError(
+                f"A VAE runs in the type of its weights, and not in {spec.precision}. Leave precision out."
+            )
         for denoiser in denoisers.values():
             if hook := find_obstacle_to_quantizing(denoiser):
                 raise InputError(
@@ -212,7 +235,7 @@ def _check_blocks(spec: Spec, denoisers: dict[str, torch.nn.Module], blocks: lis
             )
     elif requested.float_type:
         dtype = torch_type(requested.float_type)
-        if not any(weight.dtype == dtype and weight.ndim == 2 for weight in blocks[0].parameters()):
+        if not any(weight.dtype == dtype and weight.ndim >= 2 for weight in blocks[0].parameters()):
             raise InputError(
                 f"A block's plan has the types of the model's own weights, which are not {spec.precision}. "
                 f"Load the model in {dtype}, or leave out precision."

@@ -1,4 +1,4 @@
-"""Find a pipeline's denoisers, and the blocks that each of them repeats."""
+"""Find a pipeline's denoisers and VAEs, and the blocks that each of them is captured in."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,9 +19,9 @@ def is_denoiser_name(component: str) -> bool:
 
 
 def find_denoisers(host: Any) -> dict[str, torch.nn.Module]:
-    """Return a pipeline's denoisers by name. A module is taken to be a denoiser itself."""
+    """Return a pipeline's denoisers by name. A module is taken to be a denoiser itself, unless it is a VAE."""
     if isinstance(host, torch.nn.Module):
-        return {type(host).__name__: host}
+        return {} if _is_vae(host) else {type(host).__name__: host}
     components = getattr(host, "components", None)
     if not isinstance(components, dict):
         raise InputError(f"accelerate takes a diffusers pipeline or a torch module, and not a {type(host).__name__}.")
@@ -30,6 +30,32 @@ def find_denoisers(host: Any) -> dict[str, torch.nn.Module]:
         for name, module in components.items()
         if isinstance(module, torch.nn.Module) and is_denoiser_name(name)
     }
+
+
+def find_vaes(host: Any) -> dict[str, torch.nn.Module]:
+    """Return a pipeline's VAEs for pictures by name, or the module itself if it is a VAE. Sound takes little time."""
+    components = {type(host).__name__: host} if isinstance(host, torch.nn.Module) else host.components
+    return {name: each for name, each in components.items() if _is_vae(each) and (each is host or "audio" not in name)}
+
+
+def _is_vae(module: Any) -> bool:
+    return isinstance(module, torch.nn.Module) and hasattr(module, "decode") and bool(_halves(module))
+
+
+def _halves(vae: torch.nn.Module) -> list[torch.nn.Module]:
+    return [half for name, half in vae.named_children() if "decoder" in name or "encoder" in name]
+
+
+def find_vae_blocks(vae: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the decoder and the encoder, whole, so that tensors stay channels last between their convolutions.
+
+    A half that is a transformer gives its repeated blocks instead. Tiles and chunks of frames are cut outside either.
+    """
+    blocks = []
+    for half in _halves(vae):
+        balance = sum(weight.numel() * (1 if weight.ndim >= 3 else -1) for weight in half.parameters())
+        blocks += [half] if balance > 0 else find_blocks(half)
+    return blocks
 
 
 def find_blocks(denoiser: torch.nn.Module) -> list[torch.nn.Module]:

@@ -75,7 +75,8 @@ def forms_of(capture: Capture, call: BlockCall, axes: Mapping[str, int], card: C
         return None
 
     conversions = [*([_in_int8] if call.allows_int8 else []), as_exact, lambda host_format, weight: None]
-    return list(dict.fromkeys(map(form, conversions)))
+    # A VAE's few linear layers are not worth a second plan of all its convolutions.
+    return list(dict.fromkeys(map(form, conversions[-1:] if capture.is_convolutional else conversions)))
 
 
 def _in_int8(host_format: LayerFormat, weight: Tensor) -> LayerFormat | None:

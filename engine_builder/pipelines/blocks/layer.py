@@ -130,6 +130,9 @@ class Layer:
                 break
         if failure is None:
             return self._run_in_torch(decision.outcome, args, kwargs)
+        if call.is_spent:  # Without its frame caches, torch would give a wrong result.
+            self._blame(key, call, decision, failure)
+            raise failure
         result = block.forward(*args, **kwargs)  # If this fails too, then the call is at fault and not the plan.
         self._count_in_torch(self._blame(key, call, decision, failure).outcome)
         return result
@@ -182,7 +185,7 @@ class Layer:
     def _run(self, route: Route, call: Flattened) -> Any:
         """Return the block's result, or ``_NO_RESULT`` if the plans' result cannot be trusted."""
         if route.is_settled:
-            return deliver(route.capture.effects, call, route.run(call.leaves))
+            return deliver(route.capture.effects, call, route.run_for_good(call))
         with self.kind.lock, self.block.setting_up():
             outputs = run_on_trial(self.block, route, call)
             route.calls += 1
@@ -194,7 +197,7 @@ class Layer:
         if not isinstance(error, CaptureError) and not is_out_of_memory(error):
             cause = in_one_line(error) if isinstance(error, Error) else f"{type(error).__name__}: {in_one_line(error)}"
             decision.route.plan.fault = f"its plan failed: {cause}"
-            return self._decide(key, call)
+            return decision if call.is_spent else self._decide(key, call)
         reason = str(error) if isinstance(error, CaptureError) else "its plan needs more memory than is free"
         outcome = self.kind.outcome_of(
             self, Choice(reason=reason), None if decision.outcome.calls else decision.outcome

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from engine_builder.models.checkpoints.pipeline_call import own_size
 from engine_builder.models.networks.mmdit import PATCH_PIXELS
 from engine_builder.models.options.precision import split_precision
 from engine_builder.models.options.sizes import Size
@@ -25,26 +26,36 @@ _COPIES_OF_WIDEST_LAYER = 3.5
 """At its peak, a block holds about this many tensors as wide as its widest layer."""
 _VAE_VALUES_PER_PIXEL = 2048
 """While it decodes, torch holds about 770 values for each pixel in FLUX's VAE, and 1,730 in Qwen-Image's."""
-_USUAL_SIZE = Size(1024, 1024)
+_FRAMES_IN_A_CHUNK = 4
+"""A causal VAE, such as Wan's, decodes this many frames at a time."""
+_VAE_VALUES_PER_CLIP_PIXEL = 40
+"""A VAE that decodes a clip whole, such as LTX-2's, holds about this many values for each pixel of each frame."""
 
 
-def tuned_size(spec: Spec) -> Size:
-    return max((ends.opt or ends.max or ends.min or _USUAL_SIZE for ends in spec.size_ranges), key=math.prod)
+def tuned_size(spec: Spec, defaults: Mapping[str, Any]) -> Size:
+    return max((ends.opt or ends.max or ends.min or own_size(defaults) for ends in spec.size_ranges), key=math.prod)
 
 
 def estimate_pipeline_memory(
-    components: Mapping[str, Any], spec: Spec, size: Size, images: int = 1, target: Target | None = None
+    components: Mapping[str, Any],
+    spec: Spec,
+    size: Size,
+    images: int = 1,
+    frames: int | None = None,
+    target: Target | None = None,
 ) -> MemoryEstimate:
-    """Estimate the memory for drawing ``images`` at once, and what it would be in 8 bits."""
+    """Estimate the memory for drawing ``images`` at once, or a clip of ``frames``, and what it would be in 8 bits."""
     quantization = split_precision(spec.precision).quantization
-    estimate = _estimate(components, size, images, quantization)
+    estimate = _estimate(components, size, images, frames, quantization)
     suggested = memory_estimate.suggested_quantization(target or choose_target(spec))
     if quantization or not suggested:
         return estimate
-    return replace(estimate, in_8_bits=_estimate(components, size, images, suggested))
+    return replace(estimate, in_8_bits=_estimate(components, size, images, frames, suggested))
 
 
-def _estimate(components: Mapping[str, Any], size: Size, images: int, quantization: str | None) -> MemoryEstimate:
+def _estimate(
+    components: Mapping[str, Any], size: Size, images: int, frames: int | None, quantization: str | None
+) -> MemoryEstimate:
     modules = {name: module for name, module in components.items() if isinstance(module, torch.nn.Module)}
     parts = {}
     resident_bytes = 0
@@ -53,14 +64,18 @@ def _estimate(components: Mapping[str, Any], size: Size, images: int, quantizati
         weight_bytes = _weight_bytes(module)
         item_bytes = _item_bytes(module)
         if hasattr(module, "decode") and not _is_encoder_name(name):
-            working_bytes = images * math.prod(size) * _VAE_VALUES_PER_PIXEL * item_bytes
+            working_bytes = images * math.prod(size) * _vae_values_per_pixel(name, frames or 1) * item_bytes
             resident_bytes += weight_bytes
             peak_bytes = max(peak_bytes, working_bytes)
         else:
             blocks = find_blocks(module)
             tokens = _PROMPT_TOKENS
             if is_denoiser_name(name):
-                tokens += math.prod(size) // PATCH_PIXELS**2
+                tokens += (
+                    _clip_tokens(module, modules.get("vae"), size, frames)
+                    if frames
+                    else math.prod(size) // PATCH_PIXELS**2
+                )
             values = _ROWS_PER_IMAGE * images * tokens * _COPIES_OF_WIDEST_LAYER * _widest_layer(blocks)
             working_bytes = int(values * item_bytes)
             block_bytes = [_weight_bytes(block) for block in blocks]
@@ -78,10 +93,28 @@ def _estimate(components: Mapping[str, Any], size: Size, images: int, quantizati
     return MemoryEstimate(
         width=size.width,
         height=size.height,
+        frames=frames,
         parts=parts,
         offloaded_bytes=resident_bytes + peak_bytes,
         quantization=quantization,
     )
+
+
+def _vae_values_per_pixel(component: str, frames: int) -> int:
+    if "audio" in component:
+        return 0
+    return max(_VAE_VALUES_PER_PIXEL * min(frames, _FRAMES_IN_A_CHUNK), _VAE_VALUES_PER_CLIP_PIXEL * frames)
+
+
+def _clip_tokens(denoiser: torch.nn.Module, vae: Any, size: Size, frames: int) -> int:
+    def setting(module: Any, usual: int, *names: str) -> int:
+        stated = (vars(module).get(name) or module.config.get(name) for name in names if hasattr(module, "config"))
+        value = next(filter(None, stated), usual)
+        return int(value[-1] if isinstance(value, list | tuple) else value)
+
+    side = setting(vae, 8, "spatial_compression_ratio", "scale_factor_spatial") * setting(denoiser, 2, "patch_size")
+    latent_frames = 1 + (frames - 1) // setting(vae, 4, "temporal_compression_ratio", "scale_factor_temporal")
+    return latent_frames * math.prod(size) // side**2
 
 
 def _is_encoder_name(component: str) -> bool:

@@ -115,8 +115,9 @@ class Plans:
             if not choice.reason:
                 return choice._replace(passed_over=_describe(lost))
             lost[form] = choice
+        is_optional = capture.is_convolutional  # A VAE's ranges are narrow, and torch decodes any other size.
         for choice in lost.values():
-            if self._on_miss == "raise" and isinstance(choice.error, CacheMissError):
+            if self._on_miss == "raise" and isinstance(choice.error, CacheMissError) and not is_optional:
                 raise CacheMissError(f"{name} has no plan: {choice.error.problem}", choice.remedy)
         # A fault matters more to the user than a loss on time, and a measured loss more than a predicted one.
         form = min(reversed(lost), key=lambda form: (lost[form].is_only_slower, timings[form].measured is None))

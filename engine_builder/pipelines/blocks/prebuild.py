@@ -103,6 +103,7 @@ def _key(spec: Spec, store: Store, target: Target, report: Reporter) -> Key:
     variant = {
         "sizes": spec.size_ranges,
         "batch": spec.batch,
+        "frames": spec.frames,
         "target": [target.backend, target.capabilities, own_gpu_memory(target, spec.device)],
         "cards": [card.name for card in cards_served_by(target, spec.device)],
     }

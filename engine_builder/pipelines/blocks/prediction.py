@@ -15,6 +15,8 @@ from engine_builder.weights.layer_format import FP16_SUMS, OWN_TYPE, LayerFormat
 
 _GLUE_PASSES = 2.5
 """A plan's glue moves about this many times the bytes of its layers' results."""
+_CONVOLUTION_GLUE = 1.2
+"""The glue between convolutions moves about this many times the bytes that they do."""
 _WIDENING_BYTES = 3 + 4 + 4
 """Casting an 8-bit weight to 16 bits, rotating it back and scaling it moves this many bytes for each value."""
 
@@ -101,6 +103,8 @@ class BlockWork:
     def on_plans(self, form: Form, card: Card) -> PredictedTime:
         """Estimate the plans' kernels from their layers. ``trt-build inspect`` has the builder's own list."""
         products = [work for work in self._others if work.kind == "products"]
+        if form.capture.is_convolutional:
+            products += [Work("glue", int(_CONVOLUTION_GLUE * work.bytes)) for work in products]
         return self.between_plans(card) + predict([*products, *self._kernels_of(form)], card)
 
     def fastest(self, forms: Iterable[Form], card: Card) -> Form:

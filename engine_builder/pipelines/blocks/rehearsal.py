@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,10 @@ from engine_builder.models.networks.shapes import Range, takes_lengths
 from engine_builder.models.options.precision import split_precision
 from engine_builder.models.spec import Spec
 from engine_builder.pipelines.blocks.captures import Captures
-from engine_builder.pipelines.blocks.finding import find_blocks
+from engine_builder.pipelines.blocks.finding import find_blocks, find_vae_blocks
 from engine_builder.pipelines.blocks.forms import Form, forms_of
 from engine_builder.pipelines.blocks.hooks import install_innermost
-from engine_builder.pipelines.blocks.host_block import HostBlock
+from engine_builder.pipelines.blocks.host_block import HostBlock, leaf_form
 from engine_builder.pipelines.blocks.jobs import block_jobs, numbered
 from engine_builder.pipelines.blocks.quantized_weight import quantizable_layers
 from engine_builder.pipelines.blocks.route import deliver_zeros
@@ -47,10 +47,16 @@ class StepCall:
 
 
 class Rehearsal:
-    """The block plans that some denoisers need. Their blocks are taken over for good, and give zeros."""
+    """The block plans that some denoisers and VAEs need. Their blocks are taken over for good, and give zeros."""
 
     def __init__(
-        self, denoisers: dict[str, torch.nn.Module], spec: Spec, target: Target, store: Store, report: Reporter
+        self,
+        denoisers: dict[str, torch.nn.Module],
+        vaes: dict[str, torch.nn.Module],
+        spec: Spec,
+        target: Target,
+        store: Store,
+        report: Reporter,
     ) -> None:
         self._spec = spec
         self.stored_captures = StoredCaptures(spec, store, report)
@@ -67,11 +73,17 @@ class Rehearsal:
         self.jobs: list[Job] = []
         """These cover every form that one of the target's GPUs may choose."""
         self.first_step: list[StepCall] = []
+        self.vae_calls: list[StepCall] = []
+        self._answers: dict[Hashable, tuple[BlockCall, Capture, dict[str, int]]] = {}
         for denoiser in denoisers.values():
             denoiser.register_forward_hook(self._end_first_step)
-            for block in find_blocks(denoiser):
-                self._captures.setdefault(type(block), Captures(type(block).__name__, self.stored_captures, report))
-                install_innermost(block, functools.partial(self._call_block, HostBlock(block)))
+        self._vae_blocks = [block for vae in vaes.values() for block in find_vae_blocks(vae)]
+        for block in (
+            *(block for denoiser in denoisers.values() for block in find_blocks(denoiser)),
+            *self._vae_blocks,
+        ):
+            self._captures.setdefault(type(block), Captures(type(block).__name__, self.stored_captures, report))
+            install_innermost(block, functools.partial(self._call_block, HostBlock(block)))
 
     def _end_first_step(self, *_: Any) -> None:
         self._is_first_step = False
@@ -99,9 +111,22 @@ class Rehearsal:
         return deliver_zeros(capture, axes, call)
 
     def _add_call(self, block: HostBlock, call: Flattened) -> tuple[Capture, dict[str, int]]:
+        key = (block, call.structure, *map(leaf_form, call.leaves))
+        if key not in self._answers:  # A VAE is called alike for each of hundreds of tiles.
+            self._answers[key] = self._capture_with_jobs(block, call)
+        described, capture, axes = self._answers[key]
+        calls = self.vae_calls if block.module in self._vae_blocks else self.first_step if self._is_first_step else []
+        same = (known for known in calls if known.capture is capture and known.axes == axes)
+        if (step_call := next(same, None)) is None:
+            calls.append(step_call := StepCall(type(block.module).__name__, described, capture, axes))
+        step_call.layers += 1
+        return capture, axes
+
+    def _capture_with_jobs(self, block: HostBlock, call: Flattened) -> tuple[BlockCall, Capture, dict[str, int]]:
         block.describe()
         described = block.describe_call(call)
-        if quantization := split_precision(self._spec.precision).quantization:
+        quantization = split_precision(self._spec.precision).quantization
+        if quantization and block.module not in self._vae_blocks:
             formats = {
                 weight_name(Slot({}, "weight", path)): own_format(quantization, layer.in_features)
                 for path, layer in quantizable_layers(block.module).items()
@@ -115,12 +140,7 @@ class Rehearsal:
                 for form in forms_of(capture, described._replace(formats=formats), fit.axes, card):
                     self._add_jobs(captures.name, form, fit.axes)
         self.modules_read.update(filter(None, map(module_of, capture.reads.globals.values())))
-        if self._is_first_step:
-            same = (known for known in self.first_step if known.capture is capture and known.axes == fit.axes)
-            if (step_call := next(same, None)) is None:
-                self.first_step.append(step_call := StepCall(captures.name, described, capture, fit.axes))
-            step_call.layers += 1
-        return capture, fit.axes
+        return described, capture, fit.axes
 
     def _add_jobs(self, name: str, form: Form, axes: dict[str, int]) -> None:
         if (form, tuple(axes.values())) in self._seen:

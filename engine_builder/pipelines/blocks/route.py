@@ -38,7 +38,7 @@ class Route:
         self._scale_places = [(slot.holder, slot.key) for slot in block.state.lora_scales]
         self._held = [reading.tensors[place] for place in self.capture.held]
         self.kind_of_call = (
-            frozenset(axis for axis, length in fit.axes.items() if length == 1),
+            fit.short_axes,
             fit.broadcast_leaves,
             tuple(call.leaves[index].is_contiguous() for index, _ in self.capture.effects.overwritten),
             torch.is_grad_enabled(),
@@ -58,7 +58,16 @@ class Route:
 
     def run(self, leaves: Sequence[Any], attend: Attend = attend_in_the_host) -> list[torch.Tensor]:
         """Run the plans on a call's leaves and on the layer's weights as they are now."""
-        inputs = list(leaves)
+        return self._run_on(list(leaves), attend)
+
+    def run_for_good(self, call: Flattened) -> list[torch.Tensor]:
+        """Run the plans for the last time on this call. Frame caches are taken out of it, to be freed on the way."""
+        inputs, effects = list(call.leaves), self.capture.effects
+        if effects.released:
+            call.give_up(effects.released, effects.stores)
+        return self._run_on(inputs, attend_in_the_host)
+
+    def _run_on(self, inputs: list[Any], attend: Attend) -> list[torch.Tensor]:
         for index, _ in self.capture.effects.overwritten:
             _check_lies_apart(inputs[index], [*inputs[:index], *inputs[index + 1 :], *self._held])
         for index, rows in self._special_leaves:

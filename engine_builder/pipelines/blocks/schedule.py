@@ -68,8 +68,9 @@ class Schedule:
         return len(self._registers) - 1
 
     def run(self, inputs: list[Any], modules: Mapping[str, torch.nn.Module], attend: Attend) -> list[torch.Tensor]:
-        """Run the steps on the values of the first registers."""
-        frame = _Frame(inputs + self._registers[len(inputs) :], modules, attend)
+        """Run the steps on the values of the first registers. Each is dropped from that list after its last use."""
+        inputs += self._registers[len(inputs) :]
+        frame = _Frame(inputs, modules, attend)
         for step in self._steps:
             step.run(frame)
         return [frame.registers[index] for index in self._results]

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from engine_builder.graphs.capture.arguments import Flattened, entries_of, unflatten
+from engine_builder.graphs.capture.arguments import Flattened, unflatten
 from engine_builder.graphs.capture.attention import AttentionFunction, intercepting
 from engine_builder.graphs.capture.steps import Attention
+from engine_builder.graphs.capture.tracing import contents_of
 from engine_builder.pipelines.blocks.host_block import HostBlock
 from engine_builder.pipelines.blocks.route import Route
 from engine_builder.pipelines.blocks.schedule import attend_in_the_host
 from engine_builder.pipelines.blocks.verdicts import Stopwatch, Times, Verdict, time_both
-from engine_builder.runtime.comparison import TOLERANCES, Comparison, compare
+from engine_builder.runtime.comparison import PART_TOLERANCES, TOLERANCES, Comparison, compare
 
 _SAMPLED_TOKENS = 256
 """Only about this many tokens of attention's arguments are kept and compared."""
@@ -128,11 +129,18 @@ def _tolerance(route: Route, outputs: list[torch.Tensor]) -> float:
     form = route.plan.form
     names = form.arithmetics | {piece.precision for piece in route.capture.pieces}
     names |= {_FLOAT_NAMES.get(output.dtype, "fp32") for output in outputs}
-    return max(TOLERANCES.get(name, 0.0) for name in names)
+    # Errors add up through a VAE, which is one block.
+    tolerances = PART_TOLERANCES["tensorrt"] if route.capture.is_convolutional else TOLERANCES
+    return max(tolerances.get(name, 0.0) for name in names)
 
 
-def _copies(call: Flattened) -> list[Any]:
-    return [leaf if isinstance(leaf, int) else _copy_with_its_strides(leaf) for leaf in call.leaves]
+def _copies(route: Route, call: Flattened) -> list[Any]:
+    """Frame caches are too large to copy, and the block only reads them."""
+    shared = route.capture.effects.released
+    return [
+        leaf if isinstance(leaf, int) or index in shared else _copy_with_its_strides(leaf)
+        for index, leaf in enumerate(call.leaves)
+    ]
 
 
 def _copy_with_its_strides(tensor: torch.Tensor) -> torch.Tensor:
@@ -146,11 +154,11 @@ def _copy_with_its_strides(tensor: torch.Tensor) -> torch.Tensor:
 def _run_block_on_copies(block: HostBlock, route: Route, call: Flattened) -> list[torch.Tensor] | None:
     """Return all that the block gives back, in the order of the plan's effects, or None if it has another structure."""
     effects = route.capture.effects
-    leaves = _copies(call)
+    leaves = _copies(route, call)
     objects: list[Any] = []
     args, kwargs = unflatten(call.structure, iter(leaves), objects)
     result = block.forward(*args, **kwargs)
-    stored = [entries_of(objects[index]).get(key) for index, key in effects.stores]
+    stored = [contents_of(objects[index]).get(key) for index, key in effects.stores]
     returned = Flattened((result, stored), is_call=False, known=objects)
     if returned.structure != effects.structure:
         return None
@@ -169,12 +177,13 @@ def _run_and_time(block: HostBlock, route: Route, call: Flattened) -> list[torch
         return recording.results[attention.position]
 
     def run_torch() -> None:
+        args, kwargs = unflatten(call.structure, iter(leaves))  # The block may change its lists.
         with recording.replaying_to_the_host(keeps_samples=False):
             block.forward(*args, **kwargs)
 
     with route.plan.compiling_at_once():
         outputs = route.run(call.leaves, attend)
-        args, kwargs = unflatten(call.structure, iter(_copies(call)))
+        leaves = _copies(route, call)
         times = time_both(lambda: route.run(call.leaves, recording.replay), run_torch, timing.device)
     attention_ms = attention_time.milliseconds()
     timing.measured = Times(times.plan_ms + attention_ms, times.torch_ms + attention_ms)

@@ -1,6 +1,5 @@
 """The calls that users commonly make of a pipeline, for which plans are got ahead of time."""
 
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from PIL import Image
 
 from engine_builder.core.errors import Error
+from engine_builder.models.checkpoints.pipeline_call import FRAME_ARGUMENTS, call_defaults
 from engine_builder.models.options.sizes import Size
 
 _PROMPT = "a lighthouse at dusk"
@@ -19,12 +19,12 @@ _STEPS = 2
 """Some models call their blocks in one way in the first step, and in another afterwards."""
 
 
-def usual_calls(pipeline: Any, sizes: Sequence[Size], batch: int) -> list[dict[str, Any]]:
+def usual_calls(pipeline: Any, sizes: Sequence[Size], batch: int, frames: int | None = None) -> list[dict[str, Any]]:
     """Return the arguments of each call. With no sizes, the pipeline chooses one.
 
     A block's arguments may differ with an image, a negative prompt, no guidance, or prompts of unequal length.
     """
-    names = _parameter_names(pipeline)
+    names = call_defaults(pipeline)
     prompts: list[dict[str, Any]] = [{"prompt": _PROMPT}, {"prompt": [_PROMPT, _LONG_PROMPT]}]
     if "negative_prompt" in names:
         prompts.append({"prompt": _PROMPT, "negative_prompt": _LONG_PROMPT})
@@ -40,15 +40,12 @@ def usual_calls(pipeline: Any, sizes: Sequence[Size], batch: int) -> list[dict[s
             images.append({"image": picture, "mask_image": picture})
         for image, prompt in itertools.product(images, prompts):
             arguments = {"num_inference_steps": _STEPS, "generator": torch.Generator(), "output_type": "latent"}
+            if prompt is prompts[0]:  # Once is enough for the VAE.
+                arguments["output_type"] = "pt"
             arguments |= (size._asdict() if size else {}) | image | prompt
+            arguments |= dict.fromkeys(FRAME_ARGUMENTS, frames) if frames else {}
             calls.append({name: value for name, value in arguments.items() if name in names})
     return calls
-
-
-def _parameter_names(pipeline: Any) -> set[str]:
-    if hasattr(type(pipeline), "blocks"):  # It is a modular pipeline.
-        return {parameter.name for parameter in pipeline.blocks.inputs}
-    return set(inspect.signature(pipeline.__call__).parameters)
 
 
 def try_each(calls: Iterable[dict[str, Any]], run: Callable[[dict[str, Any]], object]) -> list[Exception]:

@@ -27,7 +27,7 @@ from engine_builder.server.openai_api.bodies import (
     OpenAIModels,
     OpenAIRefusal,
 )
-from engine_builder.server.openai_api.edit_form import read_edit_request
+from engine_builder.server.openai_api.forms import read_edit_request
 from engine_builder.server.openai_api.translation import as_generate_body
 from engine_builder.server.operation import POLL_SECONDS
 from engine_builder.server.policy import admit_request

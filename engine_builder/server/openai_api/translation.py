@@ -5,7 +5,12 @@ from typing import Any, ClassVar
 from engine_builder.server.bodies import GenerateBody, GenerationOptions
 from engine_builder.server.configuration import Configuration
 from engine_builder.server.errors import FieldError
-from engine_builder.server.openai_api.bodies import CreateImageRequest, EditImageRequest, ImageReference
+from engine_builder.server.openai_api.bodies import (
+    CreateImageRequest,
+    CreateVideoRequest,
+    EditImageRequest,
+    ImageReference,
+)
 
 _ADVICE_FOR_IGNORED = {
     "quality": "Set steps instead.",
@@ -19,15 +24,30 @@ class _TranslatedBody(GenerateBody):
     MASK_IS_TRANSPARENCY: ClassVar[bool] = True
 
 
-def as_generate_body(request: CreateImageRequest, config: Configuration) -> GenerateBody:
-    """Return the ``/generate`` body that asks for the same images. What the client left out stays unset."""
+class _ClipBody(GenerateBody):
+    MAKES_VIDEO: ClassVar[bool] = True
+
+
+def as_generate_body(request: CreateImageRequest | CreateVideoRequest, config: Configuration) -> GenerateBody:
+    """Return the ``/generate`` body that asks for the same thing. What the client left out stays unset."""
     fields = request.model_dump(include=set(GenerationOptions.model_fields), exclude_unset=True)
-    fields |= {"model": request.model or _default_model(config), "prompts": [request.prompt], "count": request.n}
+    fields |= {"model": request.model or _default_model(config), "prompts": [request.prompt]}
     if request.size != "auto":
         fields["size"] = request.size
+    if isinstance(request, CreateVideoRequest):
+        return _ClipBody(**fields | _clip_fields(request))
     if isinstance(request, EditImageRequest):
         fields |= _edit_fields(request)
-    return _TranslatedBody(**fields)
+    return _TranslatedBody(**fields, count=request.n)
+
+
+def _clip_fields(request: CreateVideoRequest) -> dict[str, Any]:
+    fields = {"fps": request.fps, "seconds": None if request.frames else request.seconds, "lossless": request.lossless}
+    if (request.width is None) != (request.height is None):
+        raise FieldError("size", "Give both width and height, or neither.")
+    size = {} if request.width is None else {"size": f"{request.width}x{request.height}"}
+    image = {"image": _data_url(request.input_reference, "input_reference")} if request.input_reference else {}
+    return {**fields, **size, **image}
 
 
 def _default_model(config: Configuration) -> str:

@@ -45,7 +45,7 @@ def _convolution(
 ) -> Value:
     if states.rank != kernel.rank:
         raise NotImplementedError("on a tensor with no batch")
-    kernel_shape = tuple(int(length) for length in kernel.shape[2:])
+    kernel_shape = [int(length) for length in kernel.shape[2:]]
 
     def for_each_axis(numbers: Sequence[int]) -> tuple[int, ...]:
         return tuple(numbers) * (len(kernel_shape) // len(numbers))
@@ -55,16 +55,33 @@ def _convolution(
         totals = [
             (length - 1) * step * (padding == "same") for length, step in zip(kernel_shape, dilations, strict=True)
         ]
-        pads = (*(total // 2 for total in totals), *(total - total // 2 for total in totals))
+        pads = [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]
     else:
-        pads = for_each_axis(padding) * 2
+        pads = [*for_each_axis(padding) * 2]
+    taps, count = kernel.value, len(kernel_shape)
+    if transposed_padding is None and states.unpadded:
+        source, zeros = states.unpadded
+        if source.shape[:2] == states.shape[:2]:
+            states, pads = (
+                source,
+                [own + more for own, more in zip(pads, zeros[2 : 2 + count] + zeros[-count:], strict=True)],
+            )
+    if (
+        transposed_padding is None
+        and states.shape[2] == result.shape[2] == 1
+        and dilations[0] == 1
+        and 0 < pads[0] < kernel_shape[0]
+    ):
+        # A causal convolution of one frame multiplies all its other taps by zeros.
+        taps = writer.slice(taps, 2, pads[0], pads[0] + 1)
+        kernel_shape[0], pads[0], pads[count] = 1, 0, 0
     settings: dict[str, Any] = {
-        "kernel_shape": kernel_shape,
+        "kernel_shape": tuple(kernel_shape),
         "strides": for_each_axis(stride),
-        "pads": pads,
+        "pads": tuple(pads),
         "dilations": dilations,
     }
-    weights = [kernel.value, bias.value] if bias else [kernel.value]
+    weights = [taps, bias.value] if bias else [taps]
     if transposed_padding is None:
         return states.value.op("Conv", *weights, group=groups, **settings)
     output_padding = for_each_axis(transposed_padding)
@@ -132,12 +149,11 @@ def _group_norm(
     epsilon: float,
     *_: Any,
 ) -> Value:
-    grouped = states.value.to("fp32").view(0, groups, -1)
-    centered = grouped.op("Sub", grouped.op("ReduceMean", (-1,)))
-    normed = writer.reshape(writer.sketch.normalize_rms(centered, epsilon), states.shape)
-    shape = (states.shape[1], *[sympy.Integer(1)] * (states.rank - 2))
-    by_channel = [vector and Operand(writer.reshape(vector.value, shape), shape) for vector in (weight, bias)]
-    return _scale_and_shift(normed, *by_channel)
+    scale, shift = (
+        vector.value.to(result.dtype) if vector else writer.expand(writer.value(usual, result.dtype), states.shape[1:2])
+        for vector, usual in ((weight, 1), (bias, 0))
+    )
+    return states.value.op("GroupNormalization", scale, shift, num_groups=groups, epsilon=float(epsilon))
 
 
 def _dropout(writer: Writer, result: Result, states: Operand, probability: float, training: bool) -> Value:

@@ -180,13 +180,27 @@ def _select_scatter(writer: Writer, result: Result, operand: Operand, update: Op
     return _slice_scatter(writer, result, operand, row, axis, index, None, 1)
 
 
-def _pad(writer: Writer, result: Result, operand: Operand, amounts: Sequence[Any], mode: str, filler: Any) -> Value:
+def _pad(writer: Writer, result: Result, operand: Operand, amounts: Sequence[Any], mode: str, filler: Any) -> Operand:
     if mode not in _PAD_MODES:
         raise NotImplementedError(f"in {mode} mode")
     amounts = [*amounts, *[0] * (2 * operand.rank - len(amounts))]  # torch lists the last axis first.
-    pads = writer.lengths_tensor([*reversed(amounts[0::2]), *reversed(amounts[1::2])])
-    dtype = "int32" if result.dtype == "bool" else result.math_type
-    return operand.value.to(dtype).op("Pad", pads, writer.value(filler or 0, dtype), mode=_PAD_MODES[mode])
+    pads = [*reversed(amounts[0::2]), *reversed(amounts[1::2])]
+    dtype = "int32" if result.dtype == "bool" else result.dtype
+    padded = operand.value.to(dtype).op(
+        "Pad", writer.lengths_tensor(pads), writer.value(filler or 0, dtype), mode=_PAD_MODES[mode]
+    )
+    adds_zeros = mode == "constant" and not filler and all(type(pad) is int and pad >= 0 for pad in pads)
+    return Operand(padded, result.shape, unpadded=(operand, pads) if adds_zeros else None)
+
+
+def _upsample_nearest(writer: Writer, result: Result, operand: Operand, *_: Any) -> Value:
+    """Both of torch's roundings only repeat each pixel if the factors are whole."""
+    factors = [sympy.simplify(new / old) for new, old in zip(result.shape, operand.shape, strict=True)]
+    if not all(factor.is_Integer for factor in factors):
+        raise NotImplementedError("by a factor that is not whole")
+    scales = tuple(map(float, factors))
+    settings: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return operand.value.op("Resize", None, scales, mode="nearest", **settings)
 
 
 UNCHANGING = ("clone", "contiguous", "alias", "detach", "lift_fresh_copy", "_to_copy", "to", "type_as")
@@ -214,6 +228,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **VIEWS,
     "cat": _concatenate,
     "concat": _concatenate,
+    "concatenate": _concatenate,
     "stack": _stack,
     "repeat": _repeat,
     "repeat_interleave": _repeat_interleave,
@@ -224,6 +239,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "flip": _flip,
     "slice_scatter": _slice_scatter,
     "select_scatter": _select_scatter,
+    **{
+        form.format(axes): _upsample_nearest
+        for form in ("upsample_nearest{}d", "_upsample_nearest_exact{}d")
+        for axes in (2, 3)
+    },
     "pad": _pad,
     "constant_pad_nd": lambda writer, result, operand, amounts, filler: _pad(
         writer, result, operand, amounts, "constant", filler
