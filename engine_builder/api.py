@@ -77,7 +77,7 @@ class EngineCache:
 
     def find_plans(self, spec: Spec, report: Reporter, accept_earlier: bool = True) -> Mapping[str, Engine] | None:
         """Do what ``find`` does, for whichever kind of plan the model gets."""
-        if not is_known_to_get_block_plans(spec):
+        if not is_known_to_get_block_plans(spec, self.store.memo):
             return self.find(spec, report, accept_earlier)
         spec, store = with_bundle(spec, self.store)
         found = find_prebuild(spec, store, report)
@@ -88,16 +88,18 @@ class EngineCache:
         self, spec: Spec, report: Reporter, build: bool = True, blocks: bool = False
     ) -> Mapping[str, Engine]:
         """Do what ``ensure`` does, for whichever kind of plan the model gets."""
-        if not gets_block_plans(spec, blocks, report):
+        if not gets_block_plans(spec, blocks, self.store.memo, report):
             return self.ensure(spec, report, build)
         spec, store = with_bundle(spec, self.store)
-        return ensure_blocks(store, spec, self.prebuild(spec, report).jobs, build, report)
+        jobs = self.prebuild(spec, report).jobs
+        self.store.memo.save()
+        return ensure_blocks(store, spec, jobs, build, report)
 
     def explain_plans(
         self, spec: Spec, report: Reporter, vram_bytes: int | None = None, blocks: bool = False
     ) -> "Explanations":
         """Do what ``explain`` does, for whichever kind of plan the model gets."""
-        if not gets_block_plans(spec, blocks, report):
+        if not gets_block_plans(spec, blocks, self.store.memo, report):
             return explain(spec, self.store.folder, vram=vram_bytes, on_event=report.listener)
         jobs, memory, _ = self.prebuild(spec, report, dry_run=True)
         return _explain_jobs(*with_bundle(spec, self.store), jobs, memory, vram_bytes, report)

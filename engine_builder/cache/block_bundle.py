@@ -21,6 +21,7 @@ OPTION_GROUPS = (
     ("precision",),
     ("min_size", "opt_size", "max_size", "ranges"),
     ("batch",),
+    ("frames",),
     ("backend", "gpu"),
     ("optimization_level",),
 )

@@ -124,7 +124,7 @@ def _inspect(
     spec: Spec, blocks: bool, store: Store, size: Size | None, card: Card | None, report: Reporter
 ) -> Inspected:
     chosen_card = card or card_for(choose_target(spec), spec.device)
-    if not gets_block_plans(spec, blocks, report):
+    if not gets_block_plans(spec, blocks, store.memo, report):
         return inspect_whole(spec, store, size, chosen_card, report)
     from engine_builder.pipelines.blocks.ahead import rehearse
 

@@ -198,8 +198,12 @@ def _with_ui_files(
     # Several models share their options, so no file can be added for one of them. Block plans need no such files.
     if "model" not in options or "matrix" in options or arguments.get("more_models") or arguments.get("blocks"):
         return options
+    memo = Store(arguments["cache_dir"]).memo
     with progress() as listener:
-        return with_missing_files(options, folder, Store(arguments["cache_dir"]).memo, Reporter(listener))
+        options = with_missing_files(options, folder, memo, Reporter(listener))
+    if not arguments.get("dry_run"):
+        memo.save()
+    return options
 
 
 def given_models_dir() -> Path | None:

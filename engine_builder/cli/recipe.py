@@ -59,7 +59,7 @@ def read_recipe(path: Path, model_keys: Sequence[str] = ()) -> dict[str, Any]:
             raise InputError(f"{path}: {key!r} is set twice, under two spellings.")
         options[field] = value
     for field in options.keys() & {*PATH_FIELDS, "cache_dir"}:
-        if field == "model":
+        if field in ("model", "config"):
             options[field] = _resolve_model(path, options[field])
         else:
             options[field] = _resolve_paths(path, options[field])

@@ -74,10 +74,11 @@ def bundle(
     check_bundling(spec, folder, not no_weights)
     spec = portable_spec(spec)
     with progress() as listener:
-        if index := stock_pipeline_index(spec, Reporter(listener)):
+        cache = EngineCache(cache_dir)
+        if index := stock_pipeline_index(spec, cache.store.memo, Reporter(listener)):
             if no_weights:
                 raise InputError(f"{spec.model} runs on block plans, which hold no weights.", "Leave out --no-weights.")
-            parts = _bundle_blocks(spec, index, folder, EngineCache(cache_dir), not no_build, Reporter(listener))
+            parts = _bundle_blocks(spec, index, folder, cache, not no_build, Reporter(listener))
         else:
             engines = api.ensure(spec, cache_dir, on_event=listener, build=not no_build)
             weights = needs_weights(engines) if weights_if_needed else not no_weights
@@ -91,7 +92,7 @@ def _bundle_blocks(
 ) -> dict[str, Any]:
     spec, store = with_bundle(spec, cache.store)
     found = cache.prebuild(spec, report)
-    check_has_weights(spec, index, report)
+    check_has_weights(spec, index, store.memo, report)
     engines = ensure_blocks(store, spec, found.jobs, build, report)
     write_block_bundle(spec, index, store, found, folder, report)
     blobs = Store(folder / CACHE_FOLDER).blobs
@@ -128,7 +129,7 @@ def push(
     local_spec = portable_spec(dataclasses.replace(spec, remote=None))
     with progress() as listener:
         cache, report = EngineCache(cache_dir), Reporter(listener)
-        if gets_block_plans(spec, blocks, report):
+        if gets_block_plans(spec, blocks, cache.store.memo, report):
             local_spec, store = with_bundle(local_spec, cache.store)
             jobs, _, entries = cache.prebuild(local_spec, report)
             ensure_blocks(store, local_spec, jobs, not no_build, report)

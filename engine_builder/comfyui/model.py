@@ -77,9 +77,9 @@ def _on_pre_run(patcher: Any) -> None:
     try:
         if _is_unet(patcher):
             raise CannotRunError("its sampler loads models in a way of its own")
-        from engine_builder.comfyui.blocks.run import BlockRun
+        from engine_builder.comfyui.blocks.run import start_sampling
 
-        _runs[patcher] = BlockRun(patcher, node_settings)
+        _runs[patcher] = start_sampling(patcher, node_settings)
     except OBSTACLES as error:
         node_settings.fall_back_or_stop("model", error)
 

@@ -91,7 +91,7 @@ class TrtBuildModel(_Node):
 
 class TrtBuildVae(_Node):
     DESCRIPTION = (
-        "Runs an image VAE on NVIDIA TensorRT. The first run compiles a plan, which is kept on disk and shared by "
+        "Runs a VAE on NVIDIA TensorRT. The first run compiles a plan, which is kept on disk and shared by "
         "every VAE of the same kind."
     )
     RETURN_TYPES = ("VAE",)
@@ -99,19 +99,20 @@ class TrtBuildVae(_Node):
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
+        scope = " This is for the VAEs of Stable Diffusion and FLUX. Others need no setting."
         precision_tooltip = "The numbers that the plan computes with. auto follows ComfyUI's own choice for this VAE."
         return {
-            "required": {"vae": ("VAE", {"tooltip": "The VAE of Stable Diffusion 1, 2, XL or 3.5, or of FLUX."})},
-            "optional": _optional_inputs(FLOAT_TYPES, precision_tooltip),
+            "required": {"vae": ("VAE", {"tooltip": "A VAE for images or for video."})},
+            "optional": _optional_inputs(FLOAT_TYPES, precision_tooltip + scope, scope),
             "hidden": {"node": "UNIQUE_ID"},
         }
 
     def accelerate(self, vae: Any, **inputs: Any) -> tuple[Any]:
         node_settings = _checked_settings(inputs)
         try:
-            from engine_builder.comfyui.whole import autoencoder
+            from engine_builder.comfyui.vae import accelerate
 
-            return (autoencoder.accelerate(vae, node_settings),)
+            return (accelerate(vae, node_settings),)
         except OBSTACLES as error:
             node_settings.fall_back_or_stop("VAE", error)
             return (vae,)

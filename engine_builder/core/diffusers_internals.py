@@ -59,6 +59,36 @@ def packages_needed_by(cls: type) -> Collection[str]:
     return getattr(cls, "_backends", ())
 
 
+def single_file_converters() -> dict[str, Any]:
+    """Return the function that renames a single file's tensors, by the name of each class that has one."""
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+    return {name: entry["checkpoint_mapping_fn"] for name, entry in SINGLE_FILE_LOADABLE_CLASSES.items()}
+
+
+def repository_named_for(tensors: dict[str, Any]) -> str | None:
+    """diffusers takes any file that it does not know for Stable Diffusion 1."""
+    from diffusers.loaders import single_file_utils as utils
+
+    kind = utils.infer_diffusers_model_type(tensors)
+    is_known = kind != "v1" and "controlnet" not in kind
+    return str(utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]) if is_known else None
+
+
+def names_to_ignore(model: Any) -> Collection[str]:
+    """Return patterns for the tensors of a file that the model has no use for."""
+    return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+
+def comfy_values(weight: Any) -> Any:
+    """Return the narrow values of a ``ComfyQuantizedTensor``."""
+    return weight._qdata
+
+
+PLAIN_COMFY_WEIGHT: dict[str, Any] = {"pre_quant_scale": None, "comfy_quant": {}, "_layout_cls": ""}
+"""With these attributes on its weight, diffusers' ``ComfyLinear`` is a plain linear layer."""
+
+
 def unpack_latents(pipe: Any, latents: Any, height: int, width: int) -> Any:
     """Turn a sequence of patches back into an image's latents."""
     arguments = (latents, height, width, pipe.vae_scale_factor)

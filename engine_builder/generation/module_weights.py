@@ -5,7 +5,7 @@ import functools
 import torch
 
 from engine_builder.core.events import SILENT, Reporter
-from engine_builder.pipelines.blocks.quantized_weight import replace_weight
+from engine_builder.pipelines.blocks.quantized_weight import QuantizedWeight, replace_weight
 from engine_builder.weights.arrays import WeightReader
 from engine_builder.weights.dtypes import DTYPE_NAMES
 from engine_builder.weights.in_memory import state_dict_weights
@@ -28,6 +28,7 @@ class ModuleWeights:
         self._originals = {
             name: weight for name, weight in stored.items() if weight.stored.shape == self.shapes.get(name)
         }
+        self._quantized_originals: dict[str, torch.Tensor] = {}
         self._changed: dict[str, Weight | None] = {}
         """A weight is None here while its value is unknown."""
 
@@ -39,6 +40,8 @@ class ModuleWeights:
         """Return the weight as it was loaded. One that no file has under this name is copied before it changes."""
         if name not in self._originals:
             copy = self._tensor(name).detach().to("cpu", copy=True)
+            if isinstance(copy, QuantizedWeight):
+                self._quantized_originals[name], copy = copy, copy.to_float()
             self._originals |= state_dict_weights({name: copy})
         return self._originals[name]
 
@@ -51,7 +54,10 @@ class ModuleWeights:
             report.check()
             self._changed[name] = None
             parameter = self._tensor(name)
-            replace_weight(parameter, read_tensor(name, weight, parameter.dtype))
+            if weight == self._originals.get(name) and name in self._quantized_originals:
+                parameter.data = self._quantized_originals[name].to(parameter.device)
+            else:
+                replace_weight(parameter, read_tensor(name, weight, parameter.dtype))
             check_unchanged({name: weight})
             self._changed[name] = weight
         self._changed = {name: weight for name, weight in self._changed.items() if name in weights}

@@ -12,7 +12,7 @@ from engine_builder.generation.parameters import CLIP_FIELDS, Parameters, flag_o
 from engine_builder.generation.pasted_settings import apply_pasted_settings
 from engine_builder.generation.signature import edits_images
 from engine_builder.generation.stock import StockModel
-from engine_builder.models.any_transformer import local_pipeline_index, stock_pipeline_index
+from engine_builder.models.any_transformer import local_pipeline_index, stock_pipeline_index, with_given_files
 from engine_builder.models.families.registry import FAMILIES
 from engine_builder.models.options.sizes import Size
 from engine_builder.models.spec import Spec
@@ -33,9 +33,9 @@ def open_model(
         return FamilyModel(options, context, weights_from, is_bundle=True)
     if weights_from:
         raise InputError("--weights-from is for a swappable bundle, and MODEL is not a bundle.")
-    index = stock_pipeline_index(spec, context.report)
+    index = stock_pipeline_index(spec, context.cache.store.memo, context.report)
     if index is None and has_image and (own := local_pipeline_index(spec)) and edits_images(own):
-        index = own
+        index = with_given_files(own, spec, context.cache.store.memo)
     return StockModel(options, context, index) if index else FamilyModel(options, context)
 
 

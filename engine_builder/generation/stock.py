@@ -11,6 +11,7 @@ from typing import Any
 
 from engine_builder.cache.block_bundle import is_block_bundle, with_bundle
 from engine_builder.core.errors import InputError
+from engine_builder.core.events import Reporter
 from engine_builder.core.files import FileState, absolute, read_json
 from engine_builder.generation.context import Context
 from engine_builder.generation.model import OpenedModel, Placement
@@ -23,12 +24,13 @@ from engine_builder.generation.signature import (
     signature_for_task,
 )
 from engine_builder.models.addons.lora_files import lora_files
-from engine_builder.models.any_transformer import check_block_options, fetch_pipeline_weights
+from engine_builder.models.any_transformer import check_block_options, config_source, fetch_pipeline_weights
 from engine_builder.models.checkpoints.pipeline_call import clip_length, own_fps, own_size
 from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, PipelineIndex
 from engine_builder.models.families.prompts import PLAIN_SYNTAX, PromptSyntax
 from engine_builder.models.families.settings import SCHEDULER, Settings
 from engine_builder.models.options.sizes import Size
+from engine_builder.models.spec import Spec
 from engine_builder.pipelines.blocks.jobs import ensure_blocks
 from engine_builder.plans.fit import check_plan_runs_on, gpu_to_run_on
 from engine_builder.plans.target import choose_target, stock_float_type
@@ -38,6 +40,8 @@ from engine_builder.weights.files import read_index
 _OFF = {"negative_prompt": "", "true_cfg_scale": 1.0, "clip_skip": 0}
 """At these values an option asks for nothing, so a pipeline that lacks it loses nothing."""
 _CLIP_SIDE_STEP = 32
+_Files = tuple[Path, tuple[tuple[str, Path], ...], Hashable]
+"""A model's folder, its single files by their components, and the states of all their files."""
 
 
 class StockModel(OpenedModel):
@@ -61,6 +65,8 @@ class StockModel(OpenedModel):
         for lora in self.spec.loras:
             for path in lora_files(absolute(lora.path)):
                 read_index(path, context.cache.store.memo)  # A bad file is refused before the model is loaded.
+        if source := config_source(self.spec, context.cache.store.memo):
+            _say_what_completes(self.spec, str(source.model), index, context.report)
         configs = [read_json(index.folder / name / "config.json") for name in index.transformers]
         self.embeds_guidance = any(config.get("guidance_embeds") for config in configs)
 
@@ -172,11 +178,13 @@ class StockModel(OpenedModel):
     def estimate_memory(self, size: Size, images: int, encodes: bool, frames: int) -> MemoryEstimate:
         from engine_builder.pipelines.blocks.memory import estimate_pipeline_memory
 
-        components = _weightless_components(self._files(), stock_float_type(self.spec))
+        folder, files, states = self._files()
+        counted = (folder, () if self.spec.loras else files, states)  # A LoRA turns a file's weights into floats.
+        components = _weightless_components(counted, stock_float_type(self.spec))
         return estimate_pipeline_memory(components, self.spec, size, 1 if frames else images, frames or None)
 
     def read_ahead(self) -> None:
-        fetch_pipeline_weights(self.spec, self.index, self.context.report)
+        fetch_pipeline_weights(self.spec, self.index, self.context.cache.store.memo, self.context.report)
 
     def ensure_usual_plans(self) -> None:
         spec, report = dataclasses.replace(self.spec, loras=()), self.context.report
@@ -187,17 +195,28 @@ class StockModel(OpenedModel):
         else:
             ensure_blocks(self.store, spec, jobs, self.context.build, report)
 
-    def _files(self) -> tuple[Path, frozenset[tuple[Path, FileState]]]:
+    def _files(self) -> _Files:
         folder = self.index.folder
         paths = [*folder.glob("*.json"), *(path for name in self.index.components for path in folder.glob(f"{name}/*"))]
-        return folder, frozenset((path, FileState.of(path)) for path in paths if path.is_file())
+        states = frozenset(
+            (path, FileState.of(path)) for path in (*paths, *self.index.files.values()) if path.is_file()
+        )
+        return folder, tuple(self.index.files.items()), states
 
     def load_key(self, placement: Placement) -> Hashable:
         return dataclasses.replace(self.spec, loras=(), opt_size=None, frames=None, swappable=False), self._files()
 
 
+def _say_what_completes(spec: Spec, source: str, index: PipelineIndex, report: Reporter) -> None:
+    """Tensors do not tell a distilled model from its base, nor one of two denoisers from the other."""
+    if not spec.config:
+        report("note", message=f"The file is taken to be {source}. If it is a relative of that, give --config.")
+    if others := sorted(index.transformers.keys() - index.files.keys()):
+        report.warn(f"The file replaces only the first denoiser that it fits. {others[0]} comes from {source}.")
+
+
 @functools.lru_cache(4)
-def _weightless_components(files: tuple[Path, Hashable], float_type: str) -> dict[str, Any]:
+def _weightless_components(files: _Files, float_type: str) -> dict[str, Any]:
     """A service asks at each request. The states of the files keep an answer from going stale."""
     from engine_builder.models.checkpoints.pipeline_index import read_pipeline_index
     from engine_builder.pipelines.blocks.weightless import weightless_pipeline
@@ -205,4 +224,4 @@ def _weightless_components(files: tuple[Path, Hashable], float_type: str) -> dic
 
     index = read_pipeline_index(files[0])
     assert index is not None
-    return dict(weightless_pipeline(index, torch_type(float_type)).components)
+    return dict(weightless_pipeline(index._replace(files=dict(files[1])), torch_type(float_type)).components)

@@ -1,4 +1,4 @@
-"""Load a stock pipeline from its folder, with classes from diffusers and transformers alone."""
+"""Load a stock pipeline from its folder and any single files, with classes from diffusers and transformers alone."""
 
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ from engine_builder.models.checkpoints.pipeline_index import (
     PipelineIndex,
     assemble_pipeline,
     library_class,
+    module_without_weights,
     pipeline_class,
 )
 from engine_builder.models.checkpoints.pipeline_weights import local_weights
 from engine_builder.pipelines.blocks.progress_bars import without_progress_bars
+from engine_builder.pipelines.blocks.single_files import load_encoder, load_weights
+from engine_builder.pipelines.blocks.weightless import fill_with_zeros
 from engine_builder.runtime.runner import torch_type
 from engine_builder.weights.files import read_index, with_scales
 from engine_builder.weights.weight import FLOAT_BYTES, UNQUANTIZED_ADVICE, Weights
@@ -50,6 +53,12 @@ def _load_component(index: PipelineIndex, name: str, dtype: torch.dtype) -> tupl
         options["trust_remote_code"] = False
     if not issubclass(cls, torch.nn.Module):
         return cls.from_pretrained(folder, **options), {}
+    if name in index.files:
+        module = module_without_weights(index, name)
+        if hasattr(cls, "config_class"):
+            return load_encoder(module, name, index.files[name], dtype), {}
+        load_weights(fill_with_zeros(module, dtype), name, index.files[name])
+        return module, {}
     weights = local_weights(folder)
     if weights is None:
         raise InputError(f"{folder} has no weights, or lacks one of their files. Download it again.")

@@ -19,6 +19,7 @@ from engine_builder.models.addons.lora import group_lora_tensors, lora_family
 from engine_builder.models.addons.lora_summary import plain_lora_widths
 from engine_builder.models.any_transformer import needs_stock_pipeline
 from engine_builder.models.checkpoints.component import component_files, denoiser_config_path, read_component
+from engine_builder.models.checkpoints.lone_files import repository_of
 from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, read_pipeline_index
 from engine_builder.models.families.family import Checkpoint, Family
 from engine_builder.models.families.file_kinds import LORA, TRANSFORMER, UNET, identify_tensors
@@ -111,6 +112,8 @@ def identify_path(name: str, memo: Memo) -> ScannedFile:
                 return ScannedFile(name, "pipeline", detail)
             if not os.path.isfile(path / "model_index.json") and not denoiser_config_path(path):
                 return ScannedFile(name, _COMPONENT_KINDS.get(_class_name(path), "other"))
+        elif repository := repository_of(path, memo):
+            return ScannedFile(name, "pipeline", f"is a transformer like that of {repository}, and gets block plans.")
         elif add_on := _identify_add_on(name, memo):
             return add_on
         if is_bundle(name):

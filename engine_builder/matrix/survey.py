@@ -76,7 +76,11 @@ def survey(
         model_report = _model_reporter(model, report)
         try:
             target = target_of(combination)
-            if gets_block_plans(spec, False, model_report) if download else is_known_to_get_block_plans(spec):
+            if (
+                gets_block_plans(spec, False, store.memo, model_report)
+                if download
+                else is_known_to_get_block_plans(spec, store.memo)
+            ):
                 jobs, memory = _block_jobs(spec, cache, target, actions, model_report)
             else:
                 resolved = resolve(spec, cache.opener, download, model_report, target)

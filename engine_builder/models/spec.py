@@ -145,6 +145,13 @@ class Spec:
         json=list[str] | str,
     )
     revision: str | None = option(None, "Use this branch, tag or commit of a Hub model.", metavar="NAME")
+    config: str | os.PathLike[str] | None = option(
+        None,
+        "For a transformer's single file, take the configs and all that was not given from this diffusers folder or "
+        "Hub id. The default is the repository that diffusers names for the file.",
+        metavar="MODEL",
+        path=True,
+    )
     vae: str | os.PathLike[str] | None = option(
         None, "Use the VAE in this file or folder, in place of the model's own.", metavar="PATH", path=True
     )

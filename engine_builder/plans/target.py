@@ -284,6 +284,18 @@ def _choose_target(spec: Spec, quantization: str | None) -> Target:
     return _rtx_target(_default_rtx_capabilities(gpu, quantization))
 
 
+def unusable_quantizations(spec: Spec) -> frozenset[str]:
+    """Return the stored formats that some GPU of the spec cannot multiply in."""
+    gpus = () if spec.gpu else detect_gpus().devices[spec.device : spec.device + 1]
+    capabilities = {*spec.gpu, *(gpu.capability for gpu in gpus)}
+    is_unusable = {
+        "int8": "sm75" in capabilities and choose_target(spec).backend == "rtx",
+        "fp8": not capabilities.isdisjoint(WITHOUT_FP8),
+        "nvfp4": not capabilities.issubset(WITH_NVFP4),
+    }
+    return frozenset(quantization for quantization, unusable in is_unusable.items() if unusable)
+
+
 def portable_spec(spec: Spec) -> Spec:
     """Return the spec for plans that are to leave this machine, in a bundle or through a remote.
 

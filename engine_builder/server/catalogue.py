@@ -17,6 +17,7 @@ from engine_builder.generation.family import FamilyModel, tuned_size
 from engine_builder.generation.parameters import Parameters
 from engine_builder.generation.signature import check_draws, read_signature
 from engine_builder.matrix.scan import ScannedFile, identify_path, model_paths_in
+from engine_builder.models.checkpoints.lone_files import repository_of
 from engine_builder.models.checkpoints.pipeline_index import read_pipeline_index
 from engine_builder.models.families.identity import Model
 from engine_builder.models.families.registry import FAMILIES
@@ -201,6 +202,8 @@ class Catalogue:
 def _identify(path: Path, memo: Memo) -> ScannedFile:
     """Say what a file or a folder is. A transformer of no known family is a model, if its pipeline can be served."""
     scanned = identify_path(str(path), memo)
+    if scanned.kind == "pipeline" and (repository := repository_of(path, memo)):
+        return ScannedFile(scanned.path, "model", repository)
     # A folder of a known family runs in its stock pipeline only if it is a variant, and not if it is damaged.
     if scanned.kind not in ("pipeline", "other") or not os.path.isdir(path):
         return scanned

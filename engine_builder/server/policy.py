@@ -61,7 +61,7 @@ def admit(options: Mapping[str, Any], config: Configuration, recipe: Recipe | No
     def admit_path(field: str, name: str) -> str:
         if (field, name) in operators_paths:
             return name
-        return _admit_model(name, config) if field == "model" else _admit_file(name, config)
+        return _admit_model(name, config) if field in ("model", "config") else _admit_file(name, config)
 
     admitted = map_paths(spec, admit_path)
     if admitted.ip_adapter and not admitted.image_encoder and ("ip_adapter", spec.ip_adapter) not in operators_paths:

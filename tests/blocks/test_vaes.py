@@ -9,7 +9,11 @@ import torch
 from engine_builder.core.errors import InputError
 from engine_builder.runtime.block_runners import OnnxBlockRunner
 from tests.support.blocks import Work, calls_on_plans
+from tests.support.command import run
 from tests.support.denoisers import noise, relative_error
+from tests.support.generating import stock, stock_image
+from tests.support.other_pipelines import other_folder
+from tests.support.stock import LEAST_PSNR, psnr
 from tests.support.vaes import VAES
 
 
@@ -48,7 +52,7 @@ def test_it_matches_diffusers_and_other_sizes_tiles_and_slices_build_nothing(acc
             step = "tile_sample_min_overlap" if name == "MiniMax H3" else "tile_sample_stride"
             vae.enable_tiling(**sizes, **{f"{step}_{each}": stride for each in ("height", "width")})
     check(1, *shape)
-    assert calls_on_plans(handle) > 6 and not work
+    assert calls_on_plans(handle) > 6 and "compile" not in work
 
 
 @pytest.fixture
@@ -99,6 +103,17 @@ def test_a_failure_after_the_caches_are_gone_is_raised_and_the_next_decoding_is_
         ours.decode(latents)
     with pytest.warns(UserWarning, match="more memory"):
         assert relative_error(ours.decode(latents).sample.float(), theirs.decode(latents).sample.float()) < 0.05
+
+
+@pytest.mark.slow
+def test_a_pipelines_vae_is_built_ahead_and_can_be_left_out(accelerate, shared):
+    folder = other_folder(shared, "qwen-image")
+    run(folder, "--opt=96x64", "--precision=fp32", "--gpu=sm89", "--cache-dir", shared / "cache-blocks")
+    pipe, expected = stock(folder), stock_image(stock(folder))
+    for vae, blocks in ((True, 2), (False, 1)):
+        with accelerate(pipe, vae=vae, build=False) as handle:
+            assert psnr(stock_image(pipe), expected) >= LEAST_PSNR
+            assert calls_on_plans(handle) and len({row.block for row in handle.report().blocks}) == blocks
 
 
 def test_a_vae_is_never_put_in_8_bits(accelerate):

@@ -9,6 +9,7 @@ import types
 from unittest import mock
 
 import comfy.model_management as manager
+import comfy.sd
 import comfy.supported_models as known
 import comfy.utils
 import folder_paths
@@ -133,6 +134,23 @@ def low_memory(model, run):
     return (model,)
 
 
+def small_vae(name):
+    """ComfyUI knows only Wan 2.1's at any width, so each other takes the place of its module."""
+    from comfy.ldm.wan import vae, vae2_2
+
+    torch.manual_seed(0)
+    wan = {"dim": 8, "z_dim": 16, "temperal_downsample": [False, True, True]}
+    modules = {
+        "Wan 2.1": lambda: vae.WanVAE(**wan),
+        "Wan 2.2": lambda: vae2_2.WanVAE(dec_dim=8, num_res_blocks=1, **wan),
+    }
+    loaded = comfy.sd.VAE(sd=modules["Wan 2.1"]().state_dict())
+    loaded.first_stage_model = loaded.patcher.model = modules[name]().eval().requires_grad_(False)
+    for weight in loaded.first_stage_model.parameters():
+        weight.normal_(float(weight.shape[1:].numel() == 1 < weight.ndim), weight[0].numel() ** -0.5 / 2)
+    return (loaded,)
+
+
 def seamless(vae):
     """As the nodes for tiling textures do."""
     import copy
@@ -220,6 +238,7 @@ NODE_CLASS_MAPPINGS = {
     "Picture": node(picture, ("IMAGE", "MASK"), seed="INT", width="INT", height="INT"),
     "Fresh": node(fresh, ("*",), value="*", run="INT"),
     "LowMemory": node(low_memory, ("MODEL",), model="MODEL", run="INT"),
+    "SmallVae": node(small_vae, ("VAE",), name="STRING"),
     "Seamless": node(seamless, ("VAE",), vae="VAE"),
     "Sabotage": node(sabotage, ("*",), value="*", fault="STRING", run="INT"),
     "Keep": node(keep, (), value="*", run="INT"),

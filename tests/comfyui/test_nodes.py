@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.comfyui.files import UNETS
 from tests.comfyui.host import RUN, Node
@@ -302,6 +303,22 @@ def test_the_vae_encodes_and_decodes_as_comfyui_does(host, tiled):
     assert ours.status.splitlines() == [f"The VAE {done} {ON_A_PLAN} in fp32." for done in ("encoded", "decoded")]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "frames"), [("Wan 2.1", 5), ("Wan 2.1", 1), ("Wan 2.2", 1)])
+def test_any_other_vae_is_captured(host, name, frames):
+    def clip(vae):
+        pixels = Node("RepeatImageBatch", image=Node("Picture", seed=0, width=64, height=48), amount=frames)
+        return host.run(
+            Node("VAEDecode", samples=Node("VAEEncode", pixels=Node("Fresh", value=pixels, run=RUN), vae=vae), vae=vae)
+        )
+
+    vae = Node("SmallVae", name=name)
+    theirs, ours = clip(vae), clip(Node("TrtBuildVae", vae=vae, if_unsupported="stop"))
+    assert ours.error is None and len(ours.value) == frames and psnr(ours, theirs) >= LEAST_PSNR
+    expected = [f"The VAE's {half} ran {ON_A_PLAN} in fp32, with split attention." for half in ("encoder", "decoder")]
+    assert ours.status.splitlines() == expected
+
+
 def test_a_later_patch_to_the_vae_is_seen(host):
     theirs, ours = (host.run(round_trip(Node("Seamless", vae=node(QUICK)))) for node in (plain, fast_vae))
     assert torch.equal(ours.value, theirs.value) and "circular padding" in ours.log
@@ -372,13 +389,12 @@ def with_small_models(graph, transformer):
     if transformer:
         stand_ins["UNETLoader"] = Node("SmallModel", name=transformer, formats="", copy="")
         stand_ins["CLIPTextEncode"] = Node("Prompt", seed=0, tokens=9, width=64)
+    if transformer == "Wan":
+        stand_ins["VAELoader"] = Node("SmallVae", name="Wan 2.1")
     for node in graph.values():
         node["inputs"] |= {name: value for name, value in SMALL_INPUTS.items() if name in node["inputs"]}
         if stand_in := stand_ins.get(node["class_type"]):
             node |= {"class_type": stand_in.kind, "inputs": stand_in.inputs}
-        if node["class_type"] == "SaveAnimatedWEBP":  # There is no small video VAE, so the latents are saved.
-            samples = graph[node["inputs"]["images"][0]]["inputs"]["samples"]
-            node |= {"class_type": "SaveLatent", "inputs": {"samples": samples, "filename_prefix": "video"}}
     return graph
 
 
@@ -400,5 +416,11 @@ def test_the_example_workflows_run(host, path):
         if "seed" in node["inputs"]:  # Otherwise ComfyUI would have the result of a similar workflow already.
             node["inputs"]["seed"] = zlib.crc32(bytes(path))
     host.run(Node("Fresh", value=PICTURE, run=RUN))
-    assert host.history(host.submit(graph))["status"]["status_str"] == "success"
+    logged = len(host.log())
+    history = host.history(host.submit(graph))
+    assert history["status"]["status_str"] == "success"
+    if path.stem == "video":
+        ((saved,),) = (output["images"] for output in history["outputs"].values())
+        assert Image.open(host.base / "output" / saved["filename"]).n_frames == SMALL_INPUTS["length"]
+        assert f"The VAE's decoder ran {ON_A_PLAN}" in host.log()[logged:] and "in torch" not in host.log()[logged:]
     assert host.run(PICTURE).calls.keys() - {"checking"} == plans

@@ -1,6 +1,5 @@
 """Work out the form in which a plan takes each of ComfyUI's weights: as it is stored, or dense."""
 
-import math
 from typing import Any
 
 import comfy.ops
@@ -11,10 +10,9 @@ from comfy.quant_ops import QuantizedTensor
 from engine_builder.comfyui.internals import multiplies_in_full_precision
 from engine_builder.core.errors import CaptureError
 from engine_builder.plans.target import WITH_NVFP4, WITHOUT_FP8, Target
-from engine_builder.weights.layer_format import KERNEL_ALIGNMENT, NVFP4_TILE, OWN_TYPE, LayerFormat
+from engine_builder.weights.layer_format import OWN_TYPE, LayerFormat
+from engine_builder.weights.stored_layers import QUANTIZATIONS, fits_kernels
 
-_QUANTIZATIONS = {"float8_e4m3fn": "fp8", "int8_tensorwise": "int8", "nvfp4": "nvfp4"}
-"""The formats of ComfyUI's files that bind as they are."""
 _EXPANDED_FORMATS = ("float8_e5m2", "mxfp8")
 """ComfyUI expands these for each call. Any other may round or transform a layer's input in a way of its own."""
 
@@ -55,9 +53,9 @@ def stored_format(layer: Any, usable: frozenset[str]) -> LayerFormat | None:
     """Return the format in which a plan takes this layer's weight as it is stored, or None if it takes it dense."""
     weight = layer.weight
     name = getattr(layer, "quant_format", None)
-    if isinstance(weight, QuantizedTensor) and name not in (*_QUANTIZATIONS, *_EXPANDED_FORMATS):
+    if isinstance(weight, QuantizedTensor) and name not in (*QUANTIZATIONS, *_EXPANDED_FORMATS):
         raise CaptureError(f"its weights are in the format {name}, which TensorRT does not have")
-    if not hasattr(layer, "in_features") or weight.ndim != 2 or math.gcd(*weight.shape) % KERNEL_ALIGNMENT:
+    if not hasattr(layer, "in_features") or not fits_kernels(None, weight.shape):
         return None
     if is_patched_at_each_call(layer):  # Asked for in 8 bits, the weight would come back without its LoRA.
         return None
@@ -68,10 +66,10 @@ def stored_format(layer: Any, usable: frozenset[str]) -> LayerFormat | None:
         converted_to = None if isinstance(layer, comfy.ops.fp8_ops.Linear) else OWN_TYPE
         plain_fp8 = LayerFormat("fp8", has_one_scale=True, converted_to=converted_to)
         return plain_fp8 if is_plain_fp8 and "fp8" in usable else None
-    quantization = _QUANTIZATIONS.get(str(name))
+    quantization = QUANTIZATIONS.get(str(name))
     if quantization is None or quantization not in usable or multiplies_in_full_precision(layer):
         return None
-    if quantization == "nvfp4" and any(side % tile for side, tile in zip(weight.shape, NVFP4_TILE, strict=True)):
+    if not fits_kernels(quantization, weight.shape):
         return None
     params = weight.params
     return LayerFormat(

@@ -1,4 +1,4 @@
-"""One sampling run of a transformer whose blocks are on plans."""
+"""One sampling run of a transformer whose blocks are on plans, or one call of a VAE whose blocks are."""
 
 import dataclasses
 import logging
@@ -62,19 +62,33 @@ def _plans_of(patcher: Any) -> _ModelPlans:
     return by_device[device]
 
 
-class BlockRun:
-    """Creating this puts the blocks on plans, and ``finish`` gives them back. ComfyUI has loaded the model by then."""
+def start_sampling(patcher: Any, node_settings: NodeSettings) -> "BlockRun":
+    """ComfyUI has loaded the model by now."""
+    if patcher.get_additional_models_with_key("multigpu") or getattr(patcher, "is_multigpu_base_clone", False):
+        raise CannotRunError("it has copies on other GPUs")
+    if patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
+        raise CannotRunError("a compile node has taken it over. Use only one of the two nodes")
+    return BlockRun(
+        patcher, find_blocks(patcher.model.diffusion_model), patcher.model.get_dtype_inference(), node_settings
+    )
 
-    def __init__(self, patcher: Any, node_settings: NodeSettings) -> None:
+
+class BlockRun:
+    """Creating this puts the blocks on plans, and ``finish`` gives them back."""
+
+    def __init__(
+        self,
+        patcher: Any,
+        blocks: list[torch.nn.Module],
+        dtype: torch.dtype,
+        node_settings: NodeSettings,
+        subject: str = "",
+    ) -> None:
+        """``subject`` names the blocks in the node's status. Without it they are counted."""
         check_names()
-        denoiser = patcher.model.diffusion_model
-        blocks = find_blocks(denoiser)
         if not blocks:
-            raise CannotRunError(f"{type(denoiser).__name__} has no repeated blocks that a plan could run")
-        if patcher.get_additional_models_with_key("multigpu") or getattr(patcher, "is_multigpu_base_clone", False):
-            raise CannotRunError("it has copies on other GPUs")
-        if patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
-            raise CannotRunError("a compile node has taken it over. Use only one of the two nodes")
+            raise CannotRunError("it has no repeated blocks that a plan could run")
+        self._subject = subject
         self.node_settings = node_settings
         self.shared = _plans_of(patcher)
         plans = self.shared.plans
@@ -82,7 +96,7 @@ class BlockRun:
         device = patcher.load_device
         usable = usable_quantizations(plans.target, device)
         self._allows_int8 = node_settings.precision == "int8" and "int8" in usable
-        hardware = Hardware(device, patcher.model.get_dtype_inference(), usable, self._allows_int8)
+        hardware = Hardware(device, dtype, usable, self._allows_int8)
         classes = dict.fromkeys(map(type, blocks))
         self._kinds = {cls: Kind("", self.shared.captures_of(cls), plans, _CAPTURE_LOCK, DISCARD) for cls in classes}
         self._layers = [
@@ -104,7 +118,7 @@ class BlockRun:
             raise
 
     def show_progress(self) -> None:
-        lines = summarize(self._kinds.values(), self.shared.plans.runtime, has_ended=False)
+        lines = summarize(self._kinds.values(), self.shared.plans.runtime, self._subject, has_ended=False)
         self.node_settings.status.show_for_now("\n".join(text for text, _ in lines))
 
     def check_finite(self, latents: torch.Tensor) -> None:
@@ -116,7 +130,7 @@ class BlockRun:
     def finish(self) -> None:
         self._uninstall()
         status = self.node_settings.status
-        for text, level in summarize(self._kinds.values(), self.shared.plans.runtime, has_ended=True):
+        for text, level in summarize(self._kinds.values(), self.shared.plans.runtime, self._subject, has_ended=True):
             status.add_result(text, level)
         if unused := _unused_settings(self.node_settings, self._allows_int8):
             status.add_result(unused, logging.WARNING)

@@ -8,8 +8,8 @@ from engine_builder.comfyui.status import describe_gain, describe_remedy, runtim
 from engine_builder.pipelines.blocks.kinds import Kind, Outcome
 
 
-def summarize(kinds: Iterable[Kind], runtime: str, has_ended: bool) -> list[tuple[str, int]]:
-    """Return each line with its level in the log."""
+def summarize(kinds: Iterable[Kind], runtime: str, subject: str, has_ended: bool) -> list[tuple[str, int]]:
+    """Return each line with its level in the log. A ``subject`` takes the place of each count of blocks."""
     on_plans: list[Outcome] = []
     in_torch: dict[tuple[str, int], set[int]] = defaultdict(set)
     for kind in kinds:
@@ -20,16 +20,16 @@ def summarize(kinds: Iterable[Kind], runtime: str, has_ended: bool) -> list[tupl
                 level = logging.WARNING if outcome.obstacle else logging.INFO
                 in_torch[outcome.why_in_torch + describe_remedy(outcome.choice.remedy), level] |= outcome.layer_ids
     ran = "ran" if has_ended else "running"
-    lines = [(_describe_plans(on_plans, ran, runtime), logging.INFO)] if on_plans else []
+    lines = [(_describe_plans(on_plans, ran, runtime, subject), logging.INFO)] if on_plans else []
     for (reason, level), layer_ids in in_torch.items():
         if any(layer_ids <= outcome.layer_ids for outcome in on_plans):
-            lines.append((f"{_blocks(len(layer_ids))} also had calls in torch: {reason}.", level))
+            lines.append((f"{subject or _blocks(len(layer_ids))} also had calls in torch: {reason}.", level))
         else:
-            lines.append((f"{_blocks(len(layer_ids))} {ran} in torch: {reason}.", level))
+            lines.append((f"{subject or _blocks(len(layer_ids))} {ran} in torch: {reason}.", level))
     return lines or [("No block has run on a plan.", logging.INFO)]
 
 
-def _describe_plans(outcomes: list[Outcome], ran: str, runtime: str) -> str:
+def _describe_plans(outcomes: list[Outcome], ran: str, runtime: str, subject: str) -> str:
     layer_ids = set().union(*(outcome.layer_ids for outcome in outcomes))
     types = {name for outcome in outcomes if outcome.choice.plan for name in outcome.choice.plan.form.arithmetics}
     timings = [(outcome.choice.timing, outcome.calls) for outcome in outcomes if outcome.choice.timing]
@@ -37,7 +37,8 @@ def _describe_plans(outcomes: list[Outcome], ran: str, runtime: str) -> str:
     torch_ms = sum(calls * timing.measured.torch_ms for timing, calls in timings if timing.measured)
     attention = " and ".join(sorted({timing.attention for timing, _ in timings} - {""}))
     details = f"in {' and '.join(sorted(types))}" + (f", with {attention} attention" if attention else "")
-    return f"{_blocks(len(layer_ids))} {ran} on {runtime_name(runtime)} {details}{describe_gain(plan_ms, torch_ms)}."
+    subject = subject or _blocks(len(layer_ids))
+    return f"{subject} {ran} on {runtime_name(runtime)} {details}{describe_gain(plan_ms, torch_ms)}."
 
 
 def _blocks(count: int) -> str:

@@ -9,71 +9,29 @@ from typing import Any
 import torch
 from comfy import model_management
 
-from engine_builder.comfyui.settings import KEY, OBSTACLES, CannotRunError, NodeSettings
+from engine_builder.comfyui.settings import CannotRunError, NodeSettings
 from engine_builder.comfyui.whole import obstacles
 from engine_builder.comfyui.whole.part_runner import PartRunner
 from engine_builder.comfyui.whole.patched import Snapshot
+from engine_builder.models.families.family import Family
 from engine_builder.models.families.registry import FAMILIES
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
-_WRAPPED_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _DEFAULT_TILE_LATENTS = 64
 
 
-def accelerate(vae: Any, node_settings: NodeSettings) -> Any:
-    """Return a copy of the VAE that encodes and decodes on plans.
-
-    The copy keeps the torch model, so that later nodes can read, copy and patch it, and we can see that they did.
-    """
-    clone = copy.copy(vae)
-    clone.__class__ = _accelerated_class(_original_class(vae))
-    setattr(clone, KEY, node_settings)
-    return clone
-
-
-def _original_class(vae: Any) -> Any:
-    """Return the class that the VAE had before it was accelerated."""
-    return getattr(vae, "_original_class", type(vae))
-
-
-@functools.cache
-def _accelerated_class(original_class: type) -> type:
-    """Create a subclass with the same name, whose encoding and decoding go through ``_call_on_plan``."""
-    methods = {name: functools.partialmethod(_call_on_plan, name) for name in _WRAPPED_METHODS}
-    return type(original_class.__name__, (original_class,), {"_original_class": original_class, **methods})
-
-
-def _call_on_plan(vae: Any, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Run ComfyUI's own method with a plan in place of the torch model, or fall back to torch if a plan cannot."""
-    torch_vae = copy.copy(vae)
-    torch_vae.__class__ = _original_class(vae)
-    node_settings = getattr(vae, KEY)
-    torch_vae.throw_exception_if_invalid()
-    with node_settings.showing_ending():
-        try:
-            plan_module = PlanAutoencoder(torch_vae, node_settings, decodes=method_name.startswith("decode"))
-            input_shape = (*args, *kwargs.values())[0].shape
-            tiles = dict(zip(("tile_x", "tile_y"), args[1:], strict=False)) | kwargs
-            plan_vae = plan_module.as_vae(input_shape, tiles if method_name.endswith("tiled") else None)
-            result = getattr(plan_vae, method_name)(*args, **kwargs)
-        except OBSTACLES as error:
-            node_settings.fall_back_or_stop("VAE", error)
-            return getattr(torch_vae, method_name)(*args, **kwargs)
-    node_settings.status.add_result(plan_module.describe_result())
-    return result
+def family_of(vae: Any) -> Family | None:
+    """Return a family that describes this VAE, which then has whole plans."""
+    return next((each for each in FAMILIES.values() if each.comfyui().autoencoder_config(vae.first_stage_model)), None)
 
 
 class PlanAutoencoder:
     """Takes the place of a VAE's ``first_stage_model``, either for decoding or for encoding."""
 
-    def __init__(self, vae: Any, node_settings: NodeSettings, decodes: bool) -> None:
+    def __init__(self, vae: Any, family: Family, node_settings: NodeSettings, decodes: bool) -> None:
         module = vae.first_stage_model
-        for family in FAMILIES.values():
-            self._support = family.comfyui()
-            if config := self._support.autoencoder_config(module):
-                break
-        else:
-            raise CannotRunError(f"trt-build has no plans for {type(module).__name__}")
+        self._support = family.comfyui()
+        config = self._support.autoencoder_config(module) or {}
         if vae.patcher.model is not module:
             raise CannotRunError("its torch model has been replaced")
         obstacles.raise_if_any(obstacles.in_patcher(vae.patcher, ""))

@@ -15,7 +15,7 @@ from engine_builder.graphs.capture.program import write_program
 from engine_builder.graphs.capture.reading import Reads
 from engine_builder.graphs.capture.shape_rules import ShapeRules
 from engine_builder.graphs.capture.steps import Attention, Call, Linear, Piece, Step
-from engine_builder.graphs.capture.tracing import Effects, LeafForm, TensorForm, Trace, Tracing, trace
+from engine_builder.graphs.capture.tracing import Effects, LeafForm, TensorForm, Trace, Tracing, is_convolutional, trace
 from engine_builder.plans.roofline import Work
 from engine_builder.weights.layer_format import LayerFormat
 
@@ -104,7 +104,7 @@ def capture(call: BlockCall, reads: Reads | None = None, check_cancel: Callable[
     if not any(isinstance(leaf, TensorForm) for leaf in call.leaves):
         raise CaptureError("none of its arguments is a tensor")
     reason = "the traced graph does not take the shapes that it was traced with"
-    for leaves, symbolic in _attempts(call.leaves):
+    for leaves, symbolic in _attempts(call.leaves, is_convolutional(call.weights, call.leaves)):
         try:
             traced = trace(
                 call.state, call.weights, call.structure, leaves, symbolic, call.tracing, reads, check_cancel
@@ -125,12 +125,12 @@ def capture(call: BlockCall, reads: Reads | None = None, check_cancel: Callable[
     raise CaptureError(reason)
 
 
-def _attempts(leaves: list[LeafForm]) -> Iterator[tuple[list[LeafForm], bool]]:
+def _attempts(leaves: list[LeafForm], convolves: bool) -> Iterator[tuple[list[LeafForm], bool]]:
     """Yield the leaves to trace with, and whether integers are symbols, from the most general to the least.
 
-    torch fixes every length of 1, so a batch of one is traced as a batch of two.
+    torch fixes every length of 1, so a batch of one is traced as a batch of two. A VAE's plans have no room for two.
     """
-    for widened in _with_two_rows(leaves):
+    for widened in () if convolves else _with_two_rows(leaves):
         if widened != leaves:
             yield widened, True
     yield leaves, True

@@ -151,7 +151,7 @@ def _count_block_kernels(call: BlockCall, left_out: Collection[str]) -> list[Wor
 
     with torch.inference_mode(False), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
         weights = list(map(fake, call.weights))
-        stand_in = StandIn(call.state, weights, [1.0] * len(call.state.lora_scales))
+        stand_in = StandIn(call.state, weights, [1.0] * len(call.state.lora_scales), call.tracing.weight_attributes)
         args, kwargs = unflatten(call.structure, map(fake, call.leaves))
         named = zip(map(weight_name, call.state.weights), weights, strict=True)
         layers = _Layers(operators, {id(weight) for name, weight in named if name in left_out})

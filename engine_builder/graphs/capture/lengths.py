@@ -13,6 +13,7 @@ from engine_builder.models.networks.shapes import BATCH
 Length = Any
 """A sympy expression of the axes. It is a sympy integer if the length is fixed."""
 SymbolicShape = tuple[Length, ...]
+_DIVISIONS = ("FloorDiv", "CleanDiv")
 _SMALLEST_SYMBOL = 2
 """torch takes every symbol to be at least this, without recording a condition."""
 
@@ -48,6 +49,10 @@ class Lengths:
         self._shape_env = next(iter(leaves.values())).fake_mode.shape_env  # type: ignore[attr-defined]
         self._replacements: dict[sympy.Symbol, Length] = {}
         self._conditions = self._traced_conditions()
+        symbolic: list[Any] = [
+            each for leaf in leaves.values() for each in leaf.shape if isinstance(each, torch.SymInt)
+        ]
+        self._traced = {self._shape_env.replace(each.node.expr): each.node.hint for each in symbolic if has_images}
         self._tie_equal_lengths()
         self._tie_equal_factors()
         self._tie_batches()
@@ -84,8 +89,20 @@ class Lengths:
     def of(self, length: Any) -> Length:
         """Return the expression for a number, which may be one of the tracer's symbolic ones."""
         if isinstance(length, torch.SymInt | torch.SymFloat | torch.SymBool):
-            return sympy.sympify(self._shape_env.replace(length.node.expr).xreplace(self._replacements))
+            expression = sympy.sympify(self._shape_env.replace(length.node.expr))
+            return sympy.sympify(self._with_fixed_patches(expression).xreplace(self._replacements))
         return sympy.sympify(length)
+
+    def _with_fixed_patches(self, length: Length) -> Length:
+        """torch writes the side of a patch as ``height // (height // 2)``, and TensorRT needs a fixed channel count."""
+        for part in sympy.preorder_traversal(length) if self._traced else ():
+            if type(part).__name__ in _DIVISIONS and part.args[1].free_symbols:
+                value = sympy.sympify(part.xreplace({old: sympy.Integer(new) for old, new in self._traced.items()}))
+                if value.is_Integer:
+                    if (condition := sympy.Eq(part, value)) not in self._conditions:
+                        self._conditions.append(condition)
+                    return self._with_fixed_patches(length.xreplace({part: value}))
+        return length
 
     def shape_of(self, tensor: torch.Tensor) -> SymbolicShape:
         return tuple(self.of(length) for length in tensor.shape)
@@ -218,6 +235,6 @@ def _formula(length: Length) -> str:
         return (" + " if length.is_Add else " * ").join(texts)
     if length.is_Pow and length.exp.is_Integer and length.exp > 0:
         return " * ".join(texts[:1] * int(length.exp))
-    if type(length).__name__ in ("FloorDiv", "CleanDiv"):
+    if type(length).__name__ in _DIVISIONS:
         return " // ".join(texts)
     raise CaptureError(f"one of its tensors has the length {length}, which a plan cannot declare")

@@ -2,7 +2,7 @@
 
 Stages are numbered in the order in which they run. torch has the even ones, and each odd one is a piece. A call runs as
 early as it can, so that independent calls share a cut. Everything else runs as late as it can, so that few tensors
-have to be carried across one.
+have to be carried across one. A VAE's tensors are so large that its steps keep the order in which torch runs them.
 """
 
 from collections import defaultdict
@@ -67,22 +67,23 @@ def partition(traced: Trace, untranslated: Collection[Node]) -> list[Stage]:
 
 
 def _seams(nodes: list[Node], old_frame_caches: Collection[Node]) -> set[Node]:
-    """Return the residual sums at which pieces end, so that the old and the new caches are never all in memory."""
-    unread = {node: traced_length(node.meta["val"].numel()) for node in old_frame_caches}
-    limit = _CACHE_SHARE * sum(unread.values())
+    """Return the residual sums at which pieces end, so that the old and the new caches are never all in memory.
+
+    A call that works through several chunks also reads the caches that it has made itself.
+    """
+    limit = _CACHE_SHARE * sum(traced_length(node.meta["val"].numel()) for node in old_frame_caches)
     seams, read = set(), 0
-    for node in nodes:
-        sources = tensor_inputs(node)
-        read += sum(unread.pop(source, 0) for source in sources)
-        is_sum = operator_name(node.target) == "add" and len(sources) == 2
-        if (
-            is_sum
-            and read > limit
-            and sum(unread.values()) > limit / 2
-            and all(each.op != "placeholder" for each in sources)
-        ):
+    since_the_last_product: set[Node] = set()
+    for node in nodes if limit else ():
+        name, sources = operator_name(node.target), tensor_inputs(node)
+        if name == "cat":
+            read += sum(
+                traced_length(each.meta["val"].numel()) for each in sources if each not in since_the_last_product
+            )
+        elif name == "add" and read > limit and len(sources) == 2 and all(each.op != "placeholder" for each in sources):
             seams.add(node)
             read = 0
+        since_the_last_product = {node} if name in PRODUCTS else since_the_last_product | {node}
     return seams
 
 
@@ -161,20 +162,24 @@ def _with_their_views(nodes: Iterable[Node], is_in_a_plan: Callable[[Node], bool
 
 def _stage_numbers(nodes: list[Node], traced: Trace, in_torch: set[Node], seams: set[Node]) -> dict[Node, int]:
     earliest: dict[Node, int] = {}
-    last_attention = 0
+    last_attention = current_piece = 0
     for node in nodes:
-        stage = max((earliest.get(source, 0) + 2 * (source in seams) for source in tensor_inputs(node)), default=0)
+        stage = max((earliest.get(source, 0) for source in tensor_inputs(node)), default=0)
         stage = stage + stage % 2 if node in in_torch else stage | 1
         if is_attention_call(node):  # The host's function may count its calls, so they keep their order.
             stage = last_attention = max(stage, last_attention)
+        elif traced.is_convolutional and node not in in_torch:
+            stage = max(stage, current_piece)
+            current_piece = stage + 2 * (node in seams)
         earliest[node] = stage
+    if traced.is_convolutional:
+        return earliest
     numbers = dict.fromkeys(traced.results, max(earliest.values(), default=0) | 1)
-    numbers |= {node: earliest[node] for node in traced.frame_caches}
     for node in reversed(nodes):
         if node in in_torch:
             numbers[node] = earliest[node]
         for source in tensor_inputs(node):
-            latest = numbers[node] - max(node in in_torch, 2 * (source in seams))
+            latest = numbers[node] - (node in in_torch)
             numbers[source] = min(numbers.get(source, latest), latest)
     return {node: numbers[node] for node in nodes}
 

@@ -101,8 +101,9 @@ class ShapeRules:
         torch cannot trace a length of 1 as a symbol, so its conditions are tried at 2 as well. The first call with such
         a length is then compared with the block itself.
         """
+        varying = [length for length in self._lengths if not length.is_Integer]
         try:
-            if any(length < 1 for length in axes.values()) or any(evaluate(each, axes) < 1 for each in self._lengths):
+            if any(length < 1 for length in axes.values()) or any(evaluate(each, axes) < 1 for each in varying):
                 return False
             at_least_two, unfolded = {axis: max(2, length) for axis, length in axes.items()}, self._unfolded(axes)
             return all(

@@ -1,7 +1,7 @@
 """Make the copy of a block that is traced. It has no hooks and no weights, and it shares the block's settings."""
 
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,13 @@ from engine_builder.graphs.capture.watch import ABSENT
 class StandIn:
     """A copy of a block that computes with the given tensors in place of its weights and its LoRAs' strengths."""
 
-    def __init__(self, state: ModuleState, weights: Sequence[Any], lora_scales: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        state: ModuleState,
+        weights: Sequence[Any],
+        lora_scales: Sequence[Any],
+        weight_attributes: Mapping[str, Any] = {},
+    ) -> None:
         self._state = state
         by_module = {id(module): object.__new__(type(module)) for module in state.modules.values()}
         self._copies = {path: by_module[id(module)] for path, module in state.modules.items()}
@@ -24,6 +30,8 @@ class StandIn:
         for path, module in state.modules.items():
             self._fill(self._copies[path], module, by_module)
         for slot, weight in zip(state.weights, weights, strict=True):
+            if weight is not None:
+                vars(weight).update(weight_attributes)
             twin = self._copies[slot.path]
             is_plain_attribute = slot.holder is vars(state.modules[slot.path])
             (vars(twin) if is_plain_attribute else twin._parameters)[slot.key] = weight

@@ -9,7 +9,7 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -65,6 +65,8 @@ class Tracing(NamedTuple):
     lender: Lender | None = None
     version: str = ""
     """The version of any package whose code ``mode`` runs."""
+    weight_attributes: Mapping[str, Any] = {}
+    """A host's layer may ask its weight how it is quantized. These are the answers of a plain one."""
 
 
 class Lent:
@@ -310,7 +312,8 @@ def trace(
         remaining = iter(tensors)
         values = [_leaf_value(form, next(remaining), symbolic_integers) for form in leaves]
         weight_values = [None if form is None else next(remaining) for form in weights]
-        stand_in = StandIn(state, weight_values, next(remaining).unbind() if state.lora_scales else ())
+        scales = next(remaining).unbind() if state.lora_scales else ()
+        stand_in = StandIn(state, weight_values, scales, tracing.weight_attributes)
         objects: list[Any] = []
         args, kwargs = unflatten(structure, iter(values), objects)
         before = list(map(contents_of, objects))

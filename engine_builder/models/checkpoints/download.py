@@ -21,7 +21,7 @@ from engine_builder.models.checkpoints.folder import (
     weight_files,
 )
 from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, PipelineIndex, read_pipeline_index
-from engine_builder.models.checkpoints.pipeline_weights import components_without_weights, weight_candidates
+from engine_builder.models.checkpoints.pipeline_weights import weight_candidates
 from engine_builder.models.families.settings import SCHEDULER
 from engine_builder.models.networks.network import Network
 
@@ -80,10 +80,12 @@ def download_pipeline_configs(report: Reporter, repository: str, revision: str, 
     return snapshot.folder
 
 
-def download_pipeline_weights(report: Reporter, repository: str, commit: str, cache: Path) -> None:
-    """Download the missing weights of a pipeline of any family, whose configs are here at this commit."""
+def download_pipeline_weights(
+    report: Reporter, repository: str, commit: str, components: Sequence[str], cache: Path
+) -> None:
+    """Download the weights of some components of any pipeline, whose configs are here at this commit."""
     _, file_names = _list_files(repository, commit)
-    _Snapshot(repository, commit, file_names, cache, report).download_missing_weights()
+    _Snapshot(repository, commit, file_names, cache, report).download_components(components)
 
 
 class _Snapshot(msgspec.Struct, frozen=True):
@@ -124,11 +126,9 @@ class _Snapshot(msgspec.Struct, frozen=True):
             if is_small and name.partition("/")[0] in index.components:
                 self._download_file(name)
 
-    def download_missing_weights(self) -> None:
-        """Download one set of weights for each component that lacks them. No file of code is ever fetched."""
-        index = read_pipeline_index(self.folder)
-        assert index is not None
-        for component in components_without_weights(index):
+    def download_components(self, components: Sequence[str]) -> None:
+        """Download one set of weights for each. No file of code is ever fetched."""
+        for component in components:
             prefix = f"{component}/"
             names = [name.removeprefix(prefix) for name in self.file_names if name.startswith(prefix)]
             for files in weight_candidates(names)[:1]:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from engine_builder.core.errors import InputError, UnsupportedSystemError, insta
 from engine_builder.core.files import read_json
 
 INDEX_FILES = ("model_index.json", "modular_model_index.json")
+BUNDLED_FILE = "single_file.safetensors"
+"""A bundle keeps a component's single file under this name, beside its config."""
 _OPTIONAL = ("torchvision", "torchaudio", "sentencepiece")
 _LIBRARIES = ("diffusers", "transformers")
 
@@ -30,6 +33,8 @@ class PipelineIndex(NamedTuple):
     is_modular: bool
     blocks_class_name: str | None
     """The class that holds a modular pipeline's steps."""
+    files: Mapping[str, Path] = {}
+    """The components whose weights come from a single file, and not from the folder."""
 
     @property
     def transformers(self) -> dict[str, ComponentClass]:
@@ -48,8 +53,9 @@ def read_pipeline_index(folder: Path) -> PipelineIndex | None:
         for component, entry in index.items()
         if not component.startswith("_") and (found := _class_of(entry, folder / component))
     }
+    files = {each: folder / each / BUNDLED_FILE for each in components if os.path.isfile(folder / each / BUNDLED_FILE)}
     class_name = str(index.get("_class_name"))
-    return PipelineIndex(folder, class_name, components, name != INDEX_FILES[0], index.get("_blocks_class_name"))
+    return PipelineIndex(folder, class_name, components, name != INDEX_FILES[0], index.get("_blocks_class_name"), files)
 
 
 def _class_of(entry: Any, subfolder: Path) -> ComponentClass | None:
@@ -97,6 +103,17 @@ def pipeline_class(index: PipelineIndex) -> Any:
             raise InputError(f"{index.folder} brings code of its own for {name}. trt-build runs no code from a model.")
         library_class(index, component)
     return library_class(index, ComponentClass("diffusers", index.class_name))
+
+
+def module_without_weights(index: PipelineIndex, name: str) -> Any:
+    """Make a component from its config, with its parameters on the meta device."""
+    from accelerate import init_empty_weights
+
+    cls, folder = library_class(index, index.components[name]), index.folder / name
+    with init_empty_weights(include_buffers=False):
+        if hasattr(cls, "config_class"):
+            return cls(cls.config_class.from_pretrained(folder))
+        return cls.from_config(cls.load_config(folder))
 
 
 def assemble_pipeline(index: PipelineIndex, cls: Any, components: dict[str, Any]) -> Any:

@@ -50,10 +50,14 @@ def local_weights(folder: Path) -> WeightFiles | None:
     return None
 
 
+def has_weights(component: str) -> bool:
+    return not _WITHOUT_WEIGHTS.search(component)
+
+
 def components_without_weights(index: PipelineIndex) -> list[str]:
     """List the components that need weights, and whose folders lack some or all of them."""
     return [
         name
         for name in index.components
-        if not _WITHOUT_WEIGHTS.search(name) and not local_weights(index.folder / name)
+        if has_weights(name) and name not in index.files and not local_weights(index.folder / name)
     ]

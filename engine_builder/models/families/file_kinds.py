@@ -16,6 +16,7 @@ class FileKind(NamedTuple):
     label: str = ""
     """What a scan of a folder calls it, if it is an add-on that trt-build takes."""
     supported: bool = True
+    may_be_a_transformer: bool = False
 
     @property
     def summary(self) -> str:
@@ -33,28 +34,35 @@ def _unsupported(description: str, advice: str = "") -> FileKind:
     return FileKind(description, advice.removesuffix("."), supported=False)
 
 
+def _transformer(description: str) -> FileKind:
+    """Such a file gets block plans if diffusers knows it, and never whole ones."""
+    return FileKind(description, supported=False, may_be_a_transformer=True)
+
+
 LORA = FileKind("a LoRA", "Give it with --lora, beside a model", "LoRA")
 TINY_VAE = FileKind("a tiny autoencoder (TAESD)", "Give it with --vae", "VAE")
 WHOLE_MODEL = FileKind("a whole model", "Give it as MODEL")
-TRANSFORMER = FileKind("a transformer that is neither FLUX nor SD3, or that lacks its first layers")
+TRANSFORMER = FileKind(
+    "a transformer that is neither FLUX nor SD3, or that lacks its first layers", may_be_a_transformer=True
+)
 UNET = FileKind("a UNet alone, with no text encoder or VAE")
-_UNKNOWN = FileKind("not a part of any Stable Diffusion model")
+_UNKNOWN = FileKind("not a part of any Stable Diffusion model", may_be_a_transformer=True)
 
 _TRANSFORMER_NAMES = r"(double|joint|single_transformer)_blocks\.|pos_embed\.proj\."
 _KINDS_BY_TENSOR_NAME = {
     r"\nlora_controlnet\n": _unsupported("a Control-LoRA"),
     r"\nip_adapter\.\d+\.to_q_lora\.": _unsupported("a FaceID IP-Adapter"),
     r"lora[12]?[._](linear_layer\.)?(down|up|A|B)\b|hada_w1|lokr_w1|oft_blocks|\.diff\n|\.a1\.weight\n": LORA,
-    r"distilled_guidance_layer\.": _unsupported("Chroma"),
+    r"distilled_guidance_layer\.": _transformer("Chroma"),
     r"controlnet_(single_)?blocks\.|pos_embed_input\.": _unsupported("a ControlNet for FLUX or SD3"),
     r"\.quant_state\.bitsandbytes|\.absmax\n": _unsupported("quantized as NF4 by bitsandbytes", UNQUANTIZED_ADVICE),
     r"\.qweight\n": _unsupported("quantized in 4 bits, as by Nunchaku or AWQ", UNQUANTIZED_ADVICE),
-    r"txt_in\.individual_token_refiner\.": _unsupported("a Hunyuan video or image model"),
-    r"head\.modulation\n": _unsupported("a Wan video model"),
-    r"patchify_proj\.": _unsupported("an LTX video model"),
-    r"transformer_blocks\.0\.img_mod\.1\.": _unsupported("a Qwen-Image model"),
-    r"cap_embedder\.1\.": _unsupported("a Lumina or Z-Image model"),
-    r"caption_projection\.0\.linear\.": _unsupported("a HiDream model"),
+    r"txt_in\.individual_token_refiner\.": _transformer("a Hunyuan video or image model"),
+    r"head\.modulation\n": _transformer("a Wan video model"),
+    r"patchify_proj\.": _transformer("an LTX video model"),
+    r"transformer_blocks\.0\.img_mod\.1\.": _transformer("a Qwen-Image model"),
+    r"cap_embedder\.1\.": _transformer("a Lumina or Z-Image model"),
+    r"caption_projection\.0\.linear\.": _transformer("a HiDream model"),
     _TRANSFORMER_NAMES: TRANSFORMER,
     r"\n(encoder\.block|model\.layers|text_model\.encoder|embeddings\.token_embedding|token_embedding)\.": FileKind(
         "a text encoder", "Give it with --text-encoder", "text encoder"
@@ -72,7 +80,9 @@ _KINDS_BY_TENSOR_NAME = {
     r"\nmodel\.diffusion_model\.input_blocks\.": WHOLE_MODEL,
     r"\.motion_modules\.": _unsupported("an AnimateDiff motion module"),
     r"\n(diffusion_model\.)?(input_blocks|down_blocks)\.": UNET,
-    r"\n(first_stage_model\.)?decoder\.conv_in\.": FileKind("a VAE", "Give it with --vae, beside a model", "VAE"),
+    r"\n(first_stage_model\.)?decoder\.(conv_in|conv1)\.": FileKind(
+        "a VAE", "Give it with --vae, beside a model", "VAE"
+    ),
     r"\n(emb_params|string_to_param|clip_[lg]\n|<.*>\n)": FileKind(
         "a textual inversion", "Give it with --embedding, beside a model", "textual inversion"
     ),

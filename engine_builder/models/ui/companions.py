@@ -10,9 +10,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from engine_builder.core.errors import Error, InputError
-from engine_builder.core.files import Memo
+from engine_builder.core.files import Memo, read_json
 from engine_builder.models.addons.components import with_text_encoders, with_vae
+from engine_builder.models.checkpoints.lone_files import misfit
+from engine_builder.models.checkpoints.pipeline_index import PipelineIndex
 from engine_builder.models.families.family import Checkpoint
+from engine_builder.models.families.registry import FAMILIES
 from engine_builder.models.networks.network import Network
 from engine_builder.models.networks.tiny_vae import TinyVae
 from engine_builder.models.ui.folder import UiFile, UiFolder
@@ -51,6 +54,28 @@ def fitting_vaes(checkpoint: Checkpoint, folder: UiFolder, memo: Memo) -> list[U
             if changed.warnings == checkpoint.warnings and not is_tiny:
                 fitting.append(file)
     return fitting
+
+
+def fitting_files(index: PipelineIndex, component: str, folder: UiFolder, memo: Memo) -> list[UiFile]:
+    """List the files that fit a stock pipeline's VAE, or one of its text encoders."""
+    files = _distinct(folder.files("vae" if component == "vae" else "text_encoders"))
+    own_name = _name_of_own_vae(index) if component == "vae" else ""
+    fitting = []
+    for file in files:
+        with contextlib.suppress(*_UNUSABLE_FILE):
+            if re.search(own_name, file.path.name.lower()) and not misfit(index, component, file.path, memo):
+                fitting.append(file)
+    return fitting
+
+
+def _name_of_own_vae(index: PipelineIndex) -> str:
+    """Wan's VAE has the shapes of Qwen-Image's. So a file must be named for its class, or for a family that has it."""
+    if word := re.match(r"[A-Z][a-z]+|[A-Z]+", re.sub(r"^Autoencoder(KL)?", "", index.components["vae"].name)):
+        return word[0].lower()
+    scale = read_json(index.folder / "vae" / "config.json").get("scaling_factor")
+    aliases = [alias for alias, family in FAMILIES.items() if family.settings.latent_scale == scale]
+    patterns = [name.pattern for prefix, name in _OWN_VAE.items() if any(alias.startswith(prefix) for alias in aliases)]
+    return "|".join(patterns) or index.class_name[:3].lower()
 
 
 def fitting_encoders(checkpoint: Checkpoint, folder: UiFolder, memo: Memo) -> dict[str, list[UiFile]]:

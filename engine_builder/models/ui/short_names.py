@@ -9,15 +9,17 @@ from engine_builder.core.errors import Error, InputError
 from engine_builder.core.events import Reporter
 from engine_builder.core.files import WEIGHT_SUFFIXES, Memo, absolute
 from engine_builder.models.addons.components import with_text_encoders
+from engine_builder.models.any_transformer import config_source, stock_pipeline_index
 from engine_builder.models.checkpoints.component import denoiser_config_path
 from engine_builder.models.checkpoints.hub import HUB_ID
+from engine_builder.models.checkpoints.pipeline_weights import components_without_weights
 from engine_builder.models.checkpoints.single_file import open_single_file
 from engine_builder.models.families.family import Checkpoint
 from engine_builder.models.families.registry import FAMILIES
 from engine_builder.models.options.loras import parse_lora
 from engine_builder.models.spec import Spec
 from engine_builder.models.ui.comfy_tokenizers import comfy_tokenizer_folders
-from engine_builder.models.ui.companions import fitting_encoders, fitting_vaes
+from engine_builder.models.ui.companions import fitting_encoders, fitting_files, fitting_vaes
 from engine_builder.models.ui.folder import UiFile, UiFolder
 
 
@@ -91,6 +93,8 @@ def with_missing_files(options: Mapping[str, Any], folder: UiFolder, memo: Memo,
     """Add the text encoders, the VAE and the tokenizers that a single file lacks, where the folder has them."""
     completed = dict(options)
     spec = Spec(**options)
+    if _may_open(spec, folder) and config_source(spec, memo):
+        return completed | _files_for_stock_pipeline(spec, folder, memo, report)
     checkpoint = _open_if_single_file(spec, folder, memo)
     if checkpoint is None:
         return completed
@@ -116,21 +120,41 @@ def with_missing_files(options: Mapping[str, Any], folder: UiFolder, memo: Memo,
     return completed
 
 
+def _files_for_stock_pipeline(spec: Spec, folder: UiFolder, memo: Memo, report: Reporter) -> dict[str, Any]:
+    """Return the options that name the folder's files for the components that have no weights on this machine."""
+    index = stock_pipeline_index(spec, memo, report)
+    assert index is not None
+    found: dict[str, Any] = {}
+    for component in components_without_weights(index):
+        is_vae = component == "vae"
+        if is_vae or component.startswith("text_encoder"):
+            option = "--vae" if is_vae else "--text-encoder"
+            if path := _only_file(fitting_files(index, component, folder, memo), component, option, folder, report):
+                found |= {"vae": path} if is_vae else {"encoders": [*found.get("encoders", spec.encoders), path]}
+    return found
+
+
+def _may_open(spec: Spec, folder: UiFolder) -> bool:
+    if not isinstance(spec.model, str) or spec.model in FAMILIES:
+        return False
+    names = [spec.model, *map(str, spec.encoders)]
+    return not folder.is_confined or all(os.path.isabs(name) and folder.allows(Path(name)) for name in names)
+
+
 def _open_if_single_file(spec: Spec, folder: UiFolder, memo: Memo) -> Checkpoint | None:
     """Open a model that is one file or a lone denoiser, with the text encoders that were named for it.
 
     Return None for any other model. A fault in these files is left to be reported when the model is opened for use.
     """
-    if not isinstance(spec.model, str) or spec.model in FAMILIES:
-        return None
-    names = [spec.model, *map(str, spec.encoders)]
-    if folder.is_confined and not all(os.path.isabs(name) and folder.allows(Path(name)) for name in names):
+    if not _may_open(spec, folder):
         return None
     path = absolute(spec.model)
     try:
         if not os.path.isfile(path) and not (os.path.isdir(path) and denoiser_config_path(path)):
             return None
-        return with_text_encoders(open_single_file(path, spec.model, [], memo), names[1:], memo)
+        return with_text_encoders(
+            open_single_file(path, str(spec.model), [], memo), list(map(str, spec.encoders)), memo
+        )
     except (Error, OSError):
         return None
 

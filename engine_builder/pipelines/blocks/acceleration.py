@@ -34,6 +34,7 @@ from engine_builder.pipelines.blocks.quantized_weight import (
 )
 from engine_builder.pipelines.blocks.report import Report, make_report
 from engine_builder.pipelines.blocks.usual_calls import try_each, usual_calls
+from engine_builder.plans.target import unusable_quantizations
 from engine_builder.runtime.runner import torch_type
 
 
@@ -112,6 +113,7 @@ class Acceleration:
         self._host = host
         report("note", message=f"Target: {self._plans.target}")
         self._quantization = split_precision(spec.precision).quantization
+        self._unusable = unusable_quantizations(spec)
         self._kinds: dict[tuple[str, type], Kind] = {}
         self._layers: dict[torch.nn.Module, Layer] = {}
         lock = threading.RLock()
@@ -123,7 +125,7 @@ class Acceleration:
                     self._add_layer(block, self._kinds.setdefault((name, type(block)), new_kind))
 
     def _add_layer(self, block: torch.nn.Module, kind: Kind) -> None:
-        layer = Layer(HostBlock(block), kind)
+        layer = Layer(HostBlock(block, self._unusable), kind)
         self._layers[block] = layer
         kind.layer_count += 1
         if not install_innermost(block, layer):

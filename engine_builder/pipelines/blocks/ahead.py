@@ -34,7 +34,7 @@ def rehearse(
     spec: Spec, store: Store, target: Target, report: Reporter, with_vae: bool = True
 ) -> tuple[Rehearsal, MemoryEstimate]:
     """Find the plans that ``accelerate`` would need for the model, at the spec's sizes and batch."""
-    if index := stock_pipeline_index(spec, report):
+    if index := stock_pipeline_index(spec, store.memo, report):
         return _rehearse_pipeline(spec, index, store, target, report, with_vae)
     return _rehearse_network(spec, store, target, report, with_vae)
 

@@ -42,17 +42,17 @@ def _is_vae(module: Any) -> bool:
     return isinstance(module, torch.nn.Module) and hasattr(module, "decode") and bool(_halves(module))
 
 
-def _halves(vae: torch.nn.Module) -> list[torch.nn.Module]:
-    return [half for name, half in vae.named_children() if "decoder" in name or "encoder" in name]
+def _halves(vae: torch.nn.Module, only: str = "") -> list[torch.nn.Module]:
+    return [half for name, half in vae.named_children() if ("decoder" in name or "encoder" in name) and only in name]
 
 
-def find_vae_blocks(vae: torch.nn.Module) -> list[torch.nn.Module]:
+def find_vae_blocks(vae: torch.nn.Module, only: str = "") -> list[torch.nn.Module]:
     """Return the decoder and the encoder, whole, so that tensors stay channels last between their convolutions.
 
     A half that is a transformer gives its repeated blocks instead. Tiles and chunks of frames are cut outside either.
     """
     blocks = []
-    for half in _halves(vae):
+    for half in _halves(vae, only):
         balance = sum(weight.numel() * (1 if weight.ndim >= 3 else -1) for weight in half.parameters())
         blocks += [half] if balance > 0 else find_blocks(half)
     return blocks

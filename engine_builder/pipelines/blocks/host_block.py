@@ -4,19 +4,20 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from engine_builder.core.diffusers_internals import active_attention_backend
+from engine_builder.core.diffusers_internals import PLAIN_COMFY_WEIGHT, active_attention_backend
 from engine_builder.core.errors import CaptureError
 from engine_builder.graphs.capture.arguments import Flattened, flatten_call, unflatten
 from engine_builder.graphs.capture.attention import HostValue
 from engine_builder.graphs.capture.capture import BlockCall, Capture
 from engine_builder.graphs.capture.module_state import ModuleState, weight_name
 from engine_builder.graphs.capture.steps import Submodule
-from engine_builder.graphs.capture.tracing import PLAIN_TENSORS, LeafForm, TensorForm
+from engine_builder.graphs.capture.tracing import PLAIN_TENSORS, LeafForm, TensorForm, Tracing
+from engine_builder.pipelines.blocks.comfy_weights import from_comfy_weight, is_comfy_weight
 from engine_builder.pipelines.blocks.hooks import hooks_of, weight_hooks_of
 from engine_builder.pipelines.blocks.peft_layers import LoraLayer, lora_layers
 from engine_builder.pipelines.blocks.quantized_weight import QuantizedWeight
@@ -30,8 +31,11 @@ WeightAccess = Callable[[Run], list[torch.Tensor]]
 class HostBlock:
     """A block whose weights are its own tensors, or are brought in by the hooks of diffusers or accelerate."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, unusable: Collection[str | None] = ()) -> None:
+        """A weight whose quantization is ``unusable`` on the GPU is turned into floats at each call."""
         self.module = module
+        self._unusable = unusable
+        self._comfy_places: list[int] = []
         self.parameter_names = _parameter_names(type(module).forward)
         self._state: ModuleState | None = None
         self._wrapped_state: ModuleState | None = None
@@ -101,9 +105,10 @@ class HostBlock:
         self._lora_layers = {layer.base: layer for layer in plain.values()}
         if plain:
             self._state = ModuleState(self.module, unwrapped={wrapper: layer.base for wrapper, layer in plain.items()})
-        self._quantized_places = []
+        self._quantized_places, self._comfy_places = [], []
         self._holders = [slot.holder for slot in self._state.weights]
         self._keys = [slot.key for slot in self._state.weights]
+        self._comfy_places = [place for place, each in enumerate(self.weights()) if is_comfy_weight(each)]
         self._quantized_places = [place for place, each in enumerate(self.weights()) if type(each) is QuantizedWeight]
         self._weight_forms = self._read_weight_forms()
         self._wrapped_state = state
@@ -125,13 +130,19 @@ class HostBlock:
     def weights(self) -> list[Any]:
         """Return what lies in each of the places in ``state.weights``."""
         weights = list(map(operator.getitem, self._holders, self._keys))
+        for place in self._comfy_places:
+            weights[place] = from_comfy_weight(weights[place])
         for place in self._quantized_places:
             if not weights[place].is_in_8_bits:
                 weights[place] = weights[place].to_float()
         return weights
 
     def _read_weight_forms(self) -> list[Any]:
-        return [None if weight is None else (type(weight), weight.dtype, weight.shape) for weight in self.weights()]
+        weights: list[Any] = list(map(operator.getitem, self._holders, self._keys))
+        forms = [None if weight is None else (type(weight), weight.dtype, weight.shape) for weight in weights]
+        formats = [weights[place].comfy_quant for place in self._comfy_places]
+        own = (weights[place] for place in self._quantized_places if place not in self._comfy_places)
+        return [*forms, *formats, *(weight.is_in_8_bits and weight.layer_format for weight in own)]
 
     def describe_call(self, call: Flattened) -> BlockCall:
         """Return all that a capture depends on. Raise ``CaptureError`` if something in the block rules one out."""
@@ -158,7 +169,12 @@ class HostBlock:
         described = BlockCall(
             self.state, forms, formats, self.parameter_names, call.structure, leaves, lora_ranks=ranks
         )
-        return described._replace(formats={}, widened=list(formats)) if self._runs_in_floats() else described
+        if self._comfy_places:
+            described = described._replace(tracing=Tracing(weight_attributes=PLAIN_COMFY_WEIGHT))
+        widened = [weight_name(self.state.weights[place]) for place in self._widened_places()]
+        return described._replace(
+            formats={name: formats[name] for name in formats if name not in widened}, widened=widened
+        )
 
     def _lora_places(self) -> dict[int, LoraLayer]:
         """Return the LoRAs to merge, by the places of their weights in ``state.weights``."""
@@ -166,10 +182,13 @@ class HostBlock:
         layers = {place: self._lora_layers.get(self.state.modules[slot.path]) for place, slot in slots}
         return {place: layer for place, layer in layers.items() if layer and layer.adapters}
 
-    def _runs_in_floats(self) -> bool:
+    def _widened_places(self) -> list[int]:
         """8 bits would round most of a LoRA away. All the weights then leave them, so that one plan serves any LoRA."""
         weights = self.weights()
-        return self.has_loras or any(type(weights[place]) is not QuantizedWeight for place in self._quantized_places)
+        places = [place for place in self._quantized_places if type(weights[place]) is QuantizedWeight]
+        if self.has_loras or places != self._quantized_places:
+            return places
+        return [place for place in places if weights[place].layer_format.quantization in self._unusable]
 
     def weight_access(self, capture: Capture) -> WeightAccess:
         """Return the way to this capture's weights, which is through the hooks of the layers that would run."""
@@ -185,8 +204,7 @@ class HostBlock:
                 raise CaptureError(
                     f"it both calls {self.state.weights[place].path}, which has a LoRA, and reads its weight"
                 )
-        widened = [place for place in self._quantized_places if names[place] in capture.weights_read]
-        widened = widened if self._runs_in_floats() else []
+        widened = [place for place in self._widened_places() if names[place] in capture.weights_read]
 
         def weights() -> list[Any]:
             found = self.weights()

@@ -127,7 +127,7 @@ def _weight_bytes(module: torch.nn.Module) -> int:
 
 def _tensor_bytes(tensor: torch.Tensor) -> int:
     if isinstance(tensor, QuantizedWeight):
-        return sum(_tensor_bytes(part) for part in (tensor.stored_values, tensor.scales) if part is not None)
+        return tensor.stored_bytes
     return tensor.numel() * tensor.element_size()
 
 

@@ -26,6 +26,7 @@ from engine_builder.pipelines.blocks.jobs import block_job, own_gpu_memory
 from engine_builder.plans.cards import cards_served_by
 from engine_builder.plans.target import Target, choose_target
 from engine_builder.runtime.memory_verdict import MemoryEstimate
+from engine_builder.weights.stored_layers import read_contents
 
 _PACKAGES = ("torch", "diffusers", "transformers", "numpy", "einops")
 
@@ -94,9 +95,12 @@ def block_target(spec: Spec, target: Target | None = None) -> Target:
 
 def _key(spec: Spec, store: Store, target: Target, report: Reporter) -> Key:
     configs: Any
-    if index := stock_pipeline_index(spec, report):
+    if index := stock_pipeline_index(spec, store.memo, report):
         paths = [*index.folder.glob("*_index.json"), *index.folder.glob("*/*config.json")]
         configs = {path.relative_to(index.folder).as_posix(): sha256_of(path) for path in paths}
+        for name in index.files.keys() & index.transformers.keys():
+            layers = read_contents(index.files[name]).layers
+            configs[name] = {weight: (layer.layer_format, layer.binds) for weight, layer in layers.items()}
     else:
         checkpoint = ModelOpener(store.memo).open(spec, with_weights=False, download=True, report=report)
         configs = [checkpoint.family.alias, {part: network.key() for part, network in checkpoint.networks.items()}]

@@ -1,5 +1,6 @@
-"""Hold a host's weight in 8 bits, in such a way that the host can go on treating it as a float tensor."""
+"""Hold a host's weight in 8 or 4 bits, in such a way that the host can go on treating it as a float tensor."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from engine_builder.core.errors import InputError
 from engine_builder.pipelines.blocks.hooks import hooks_of, keeps_own_copy
+from engine_builder.weights import nvfp4
 from engine_builder.weights.layer_format import LayerFormat, own_format
 from engine_builder.weights.quantize import quantize_matrix, rotate
 
@@ -16,12 +18,32 @@ _ATEN = torch.ops.aten
 
 
 @dataclass(eq=False)
-class _Matrix:
+class Matrix:
     """The memory that a weight shares with its views."""
 
     values: torch.Tensor
     scales: torch.Tensor | None
-    """One for each row. There are none once the matrix has been changed, and ``values`` are then floats."""
+    """A column with one for each row, or one in all. There are none once the matrix has been changed into floats."""
+    layer_format: LayerFormat = LayerFormat()
+    input_scale: torch.Tensor | None = None
+    block_scales: torch.Tensor | None = None
+    is_from_a_file: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows, *others = self.values.shape
+        return (rows, 2 * others[0]) if self.block_scales is not None else tuple(self.values.shape)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+
+    def floats(self, dtype: torch.dtype) -> torch.Tensor:
+        if self.scales is None:
+            return self.values
+        if self.block_scales is not None:
+            return nvfp4.unpack(self.values, self.block_scales, dtype).mul_(self.scales)
+        return rotate(self.values.to(dtype), self.layer_format.rotation_size).mul_(self.scales).contiguous()
 
 
 class QuantizedWeight(torch.Tensor):
@@ -31,21 +53,21 @@ class QuantizedWeight(torch.Tensor):
     for good, because most of a small change would be rounded away.
     """
 
-    _matrix: _Matrix
+    _matrix: Matrix
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, weight: Any, requires_grad: bool = False) -> Self:
         """accelerate makes a parameter's class anew in this way whenever it moves one."""
         is_whole = isinstance(weight, cls) and weight._is_whole
         floats = weight.to_float() if isinstance(weight, cls) and not is_whole else weight.detach()
-        matrix = weight._matrix if is_whole else _Matrix(floats.contiguous(), None)
+        matrix = weight._matrix if is_whole else Matrix(floats.contiguous(), None)
         return cls._of(matrix, weight.dtype, weight.shape, requires_grad=requires_grad)
 
     def __init__(self, weight: Any, requires_grad: bool = False) -> None:
         pass
 
     @classmethod
-    def _of(cls, matrix: _Matrix, dtype: torch.dtype, *layout: Any, requires_grad: bool = False) -> Self:
+    def _of(cls, matrix: Matrix, dtype: torch.dtype, *layout: Any, requires_grad: bool = False) -> Self:
         """``layout`` is the shape, and for a view also the strides and the offset."""
         options: dict[str, Any] = {"dtype": dtype, "device": matrix.values.device, "requires_grad": requires_grad}
         with torch.inference_mode(False):  # A view of an ordinary tensor cannot be an inference tensor.
@@ -55,8 +77,15 @@ class QuantizedWeight(torch.Tensor):
 
     @classmethod
     def from_float(cls, weight: torch.Tensor, quantization: str) -> Self:
-        matrix = _Matrix(*quantize_matrix(weight.detach(), own_format(quantization, weight.shape[1])))
-        return cls._of(matrix, weight.dtype, weight.shape, requires_grad=weight.requires_grad)
+        layer_format = own_format(quantization, weight.shape[1])
+        values, scales = quantize_matrix(weight.detach(), layer_format)
+        return cls._of(
+            Matrix(values, scales, layer_format), weight.dtype, weight.shape, requires_grad=weight.requires_grad
+        )
+
+    @classmethod
+    def from_matrix(cls, matrix: Matrix, dtype: torch.dtype) -> Self:
+        return cls._of(matrix, dtype, matrix.shape)
 
     @property
     def stored_values(self) -> torch.Tensor:
@@ -67,30 +96,36 @@ class QuantizedWeight(torch.Tensor):
         return self._matrix.scales
 
     @property
-    def quantization(self) -> str:
-        return "int8" if self.stored_values.dtype == torch.int8 else "fp8"
+    def input_scale(self) -> torch.Tensor | None:
+        return self._matrix.input_scale
+
+    @property
+    def block_scales(self) -> torch.Tensor | None:
+        return self._matrix.block_scales
 
     @property
     def layer_format(self) -> LayerFormat:
-        return own_format(self.quantization, self.stored_values.shape[1])
+        return self._matrix.layer_format
+
+    @property
+    def is_from_a_file(self) -> bool:
+        return self._matrix.is_from_a_file
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(part.nbytes for part in self._matrix.tensors.values())
 
     @property
     def _is_whole(self) -> bool:
-        return self.shape == self.stored_values.shape and self.is_contiguous()
+        return self.shape == self._matrix.shape and self.is_contiguous()
 
     @property
     def is_in_8_bits(self) -> bool:
         """Whether a plan can take ``stored_values`` as they are."""
         return self._matrix.scales is not None and self._is_whole
 
-    def _all_floats(self) -> torch.Tensor:
-        if self.scales is None:
-            return self.stored_values
-        floats = rotate(self.stored_values.to(self.dtype), self.layer_format.rotation_size)
-        return floats.mul_(self.scales).contiguous()
-
     def to_float(self) -> torch.Tensor:
-        floats = self._all_floats()
+        floats = self._matrix.floats(self.dtype)
         offset = floats.storage_offset() + self.storage_offset()
         return floats if self._is_whole else floats.as_strided(self.shape, self.stride(), offset)
 
@@ -141,26 +176,26 @@ class QuantizedWeight(torch.Tensor):
 
     def _turn_into_floats(self) -> None:
         with torch.inference_mode(False):
-            self._matrix.values, self._matrix.scales = self._all_floats(), None
+            vars(self._matrix).update(vars(Matrix(self._matrix.floats(self.dtype), None)))
 
     def _view_or_move(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Do an operator that needs no floats, or else return ``NotImplemented``."""
         operator = func.overloadpacket
-        parts = [part for part in (self.stored_values, self.scales) if part is not None]
+        parts = self._matrix.tensors
         if operator in (_ATEN.is_pinned, _ATEN.record_stream):
-            return [func(part, *args, **kwargs) for part in parts][-1]
+            return [func(part, *args, **kwargs) for part in parts.values()][-1]
         dtype = kwargs.get("dtype") or self.dtype
         if operator in (_ATEN._to_copy, _ATEN.clone, _ATEN._pin_memory) and dtype.is_floating_point and self._is_whole:
             if self.scales is not None:
                 kwargs.pop("dtype", None)
-            values, *scales = (func(part, *args, **kwargs) for part in parts)
-            return self._of(_Matrix(values, scales[0] if scales else None), dtype, self.shape)
+            moved: dict[str, Any] = {name: func(part, *args, **kwargs) for name, part in parts.items()}
+            return self._of(dataclasses.replace(self._matrix, **moved), dtype, self.shape)
         if not func.is_view or func is _ATEN.view.dtype:
             return NotImplemented
         # In inference mode, an operator that is only sometimes a view is not broken down before it arrives.
         if (result := func.decompose(self, *args, **kwargs)) is not NotImplemented:
             return result
-        whole = torch.empty(self.stored_values.shape, device="meta")
+        whole = torch.empty(self._matrix.shape, device="meta")
         views = func(whole.as_strided(self.shape, self.stride(), self.storage_offset()), *args, **kwargs)
         return tree_map_only(
             torch.Tensor,
@@ -192,10 +227,14 @@ def quantize_block(block: torch.nn.Module, quantization: str) -> None:
 
 
 def replace_weight(weight: torch.Tensor, value: torch.Tensor) -> None:
-    """Give a weight another value, which is rounded if the weight is in 8 bits."""
+    """Give a weight another value, which is rounded if ``precision`` has put the weight in 8 bits.
+
+    A file's values lie on the steps of their type already, so a small change to one of those would be rounded away.
+    """
     value = value.to(weight.device)
-    is_in_8_bits = isinstance(weight, QuantizedWeight) and weight.is_in_8_bits
-    weight.data = QuantizedWeight.from_float(value, weight.quantization) if is_in_8_bits else value  # type: ignore[attr-defined]
+    if isinstance(weight, QuantizedWeight) and weight.is_in_8_bits and not weight.is_from_a_file:
+        value = QuantizedWeight.from_float(value, str(weight.layer_format.quantization))
+    weight.data = value
 
 
 def dequantize_block(block: torch.nn.Module) -> None:
@@ -203,5 +242,5 @@ def dequantize_block(block: torch.nn.Module) -> None:
     is_held_by_a_hook = any(keeps_own_copy(hook) for layer in block.modules() for hook in hooks_of(layer))
     for layer in block.modules():
         weight = layer._parameters.get("weight")
-        if isinstance(weight, QuantizedWeight) and not is_held_by_a_hook:
+        if isinstance(weight, QuantizedWeight) and not weight.is_from_a_file and not is_held_by_a_hook:
             layer._parameters["weight"] = torch.nn.Parameter(weight.to_float(), weight.requires_grad)

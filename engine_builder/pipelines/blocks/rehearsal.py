@@ -31,8 +31,8 @@ from engine_builder.pipelines.blocks.route import deliver_zeros
 from engine_builder.pipelines.blocks.stored_captures import StoredCaptures
 from engine_builder.pipelines.blocks.weightless import SkippedProducts
 from engine_builder.plans.cards import cards_served_by
-from engine_builder.plans.target import Target
-from engine_builder.weights.layer_format import own_format
+from engine_builder.plans.target import Target, choose_target, unusable_quantizations
+from engine_builder.weights.layer_format import most_demanding, own_format
 
 
 @dataclass
@@ -77,13 +77,14 @@ class Rehearsal:
         self._answers: dict[Hashable, tuple[BlockCall, Capture, dict[str, int]]] = {}
         for denoiser in denoisers.values():
             denoiser.register_forward_hook(self._end_first_step)
+        unusable = unusable_quantizations(spec)
         self._vae_blocks = [block for vae in vaes.values() for block in find_vae_blocks(vae)]
         for block in (
             *(block for denoiser in denoisers.values() for block in find_blocks(denoiser)),
             *self._vae_blocks,
         ):
             self._captures.setdefault(type(block), Captures(type(block).__name__, self.stored_captures, report))
-            install_innermost(block, functools.partial(self._call_block, HostBlock(block)))
+            install_innermost(block, functools.partial(self._call_block, HostBlock(block, unusable)))
 
     def _end_first_step(self, *_: Any) -> None:
         self._is_first_step = False
@@ -131,7 +132,7 @@ class Rehearsal:
                 weight_name(Slot({}, "weight", path)): own_format(quantization, layer.in_features)
                 for path, layer in quantizable_layers(block.module).items()
             }
-            described = described._replace(formats=formats)
+            described = described._replace(formats=described.formats | formats)
         captures = self._captures[type(block.module)]
         capture, fit, _ = captures.find_or_capture(described)
         capture.shape_rules.check_fits_tensorrt(fit.axes)
@@ -146,7 +147,10 @@ class Rehearsal:
         if (form, tuple(axes.values())) in self._seen:
             return
         self._seen.add((form, tuple(axes.values())))
-        make_jobs = functools.cache(lambda: block_jobs(name, form, axes, self._spec, self.target))
+        stored = most_demanding(form.formats.values())
+        is_narrower = stored in ("fp8", "nvfp4") and self.target == choose_target(self._spec)
+        target = choose_target(self._spec, stored) if is_narrower else self.target
+        make_jobs = functools.cache(lambda: block_jobs(name, form, axes, self._spec, target))
         for piece, network in enumerate(form.networks):
             for index, known in enumerate(self.jobs):
                 if known.network == network and takes_lengths(known.profiles[0], axes):

@@ -10,7 +10,6 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -19,12 +18,14 @@ from engine_builder.models.checkpoints.pipeline_index import (
     PipelineIndex,
     assemble_pipeline,
     library_class,
+    module_without_weights,
     pipeline_class,
 )
 from engine_builder.pipelines.blocks.finding import find_blocks
 from engine_builder.pipelines.blocks.hooks import install_innermost
 from engine_builder.pipelines.blocks.progress_bars import without_progress_bars
 from engine_builder.pipelines.blocks.route import zeros
+from engine_builder.pipelines.blocks.single_files import take_formats
 
 _PRODUCTS = frozenset(
     {"linear", "matmul", "__matmul__", "bmm", "addmm", "baddbmm", "embedding", "scaled_dot_product_attention"}
@@ -91,9 +92,7 @@ def _weightless_component(index: PipelineIndex, name: str, dtype: torch.dtype) -
     if not issubclass(cls, torch.nn.Module):
         refusal = {"trust_remote_code": False} if cls.__module__.startswith("transformers") else {}
         return cls.from_pretrained(folder, **refusal)
-    with init_empty_weights(include_buffers=False):
-        if hasattr(cls, "config_class"):
-            model = cls(cls.config_class.from_pretrained(folder))
-        else:
-            model = cls.from_config(cls.load_config(folder))
-    return fill_with_zeros(model, dtype)
+    model = fill_with_zeros(module_without_weights(index, name), dtype)
+    if name in index.files and name in index.transformers:
+        take_formats(model, name, index.files[name])
+    return model

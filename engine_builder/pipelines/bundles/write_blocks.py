@@ -19,10 +19,10 @@ from engine_builder.cache.lookup import cached_entry
 from engine_builder.cache.store import Manifest, Store
 from engine_builder.core.errors import CacheMissError, DamagedEngineError, InputError
 from engine_builder.core.events import Reporter
-from engine_builder.core.files import sha256_of
+from engine_builder.core.files import Memo, sha256_of
 from engine_builder.core.writing import atomic_output
 from engine_builder.models.any_transformer import fetch_pipeline_weights
-from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, PipelineIndex
+from engine_builder.models.checkpoints.pipeline_index import BUNDLED_FILE, INDEX_FILES, PipelineIndex
 from engine_builder.models.checkpoints.pipeline_weights import components_without_weights, local_weights
 from engine_builder.models.spec import Spec
 from engine_builder.pipelines.blocks.prebuild import Prebuild
@@ -30,8 +30,8 @@ from engine_builder.pipelines.blocks.prebuild import Prebuild
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
-def check_has_weights(spec: Spec, index: PipelineIndex, report: Reporter) -> None:
-    fetch_pipeline_weights(spec, index, report)
+def check_has_weights(spec: Spec, index: PipelineIndex, memo: Memo, report: Reporter) -> None:
+    fetch_pipeline_weights(spec, index, memo, report)
     if missing := components_without_weights(index):
         raise InputError(f"{index.folder / missing[0]} has no weights, and a bundle of block plans needs them.")
 
@@ -48,6 +48,9 @@ def write_block_bundle(
         for path in _model_files(index):
             report.check()
             _copy(path, draft / path.relative_to(index.folder))
+        for name, path in index.files.items():
+            report.check()
+            _copy(path, draft / name / BUNDLED_FILE)
         for layer, manifest in filter(None, entries):
             _copy_entry(layer, manifest, Store(draft / CACHE_FOLDER))
         paths = sorted(path for path in draft.rglob("*") if path.is_file())
@@ -74,7 +77,7 @@ def _model_files(index: PipelineIndex) -> Iterator[Path]:
             is_hidden = any(not part[0].isalnum() for part in path.relative_to(folder).parts)
             if path.is_file() and path.suffix in _SMALL_FILES and ".index." not in path.name and not is_hidden:
                 yield path
-        if weights := local_weights(folder):
+        if folder.name not in index.files and (weights := local_weights(folder)):
             for name in (weights.entry, *weights.shards(folder)):
                 if Path(name).name != name:
                     raise InputError(f"{folder / weights.entry} names a file in another folder.")
