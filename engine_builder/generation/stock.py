@@ -56,7 +56,7 @@ class StockModel(OpenedModel):
         self.signature = read_signature(index)
         check_draws(self.signature, str(self.spec.model))
         self.title = self.signature.name
-        self.edits = self.signature.edits
+        self.edits = self.signature.edits or self.signature.makes_video
         self.makes_video = clip_length(self.signature.defaults, self.spec.frames, self.title) is not None
         self.side_step = _CLIP_SIDE_STEP if self.makes_video else self.side_step
         check_block_options(self.spec, also=["loras"])

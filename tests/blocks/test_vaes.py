@@ -1,19 +1,25 @@
 """``accelerate`` puts any VAE on plans, and diffusers' own module is the reference."""
 
 import copy
+import math
 import weakref
 
 import pytest
 import torch
+from diffusers import AutoencoderKL
 
 from engine_builder.core.errors import InputError
+from engine_builder.runtime import onnx_runner
 from engine_builder.runtime.block_runners import OnnxBlockRunner
+from tests.graphs.test_trained_vaes import photograph
 from tests.support.blocks import Work, calls_on_plans
 from tests.support.command import run
 from tests.support.denoisers import noise, relative_error
+from tests.support.downloads import trained_model
 from tests.support.generating import stock, stock_image
 from tests.support.other_pipelines import other_folder
 from tests.support.stock import LEAST_PSNR, psnr
+from tests.support.true_fp16 import rounding_session
 from tests.support.vaes import VAES
 
 
@@ -119,3 +125,39 @@ def test_a_pipelines_vae_is_built_ahead_and_can_be_left_out(accelerate, shared):
 def test_a_vae_is_never_put_in_8_bits(accelerate):
     with pytest.raises(InputError, match="type of its weights"):
         accelerate(VAES["FLUX.2"].make(), precision="int8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("repository", ["stabilityai/sd-vae-ft-mse", "stabilityai/sdxl-vae"])
+@torch.no_grad()
+def test_a_trained_vae_has_at_most_twice_the_hosts_error_and_overflows_only_where_it_does(
+    accelerate, monkeypatch, repository, dtype
+):
+    """Every intermediate is rounded as a GPU would round it. SDXL's values pass fp16's limit in torch too."""
+
+    def conv2d(states, weight, bias, *settings):
+        """torch's own kernel takes minutes on a CPU that lacks 16 bits."""
+        if type(weight) is not torch.nn.Parameter:
+            return torch.conv2d(states, weight, bias, *settings)
+        return torch.conv2d(states.float(), weight.float(), bias.float(), *settings).to(states.dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", conv2d)
+    monkeypatch.setattr(onnx_runner, "make_onnx_session", lambda model: rounding_session(model, sums_in_fp16=False))
+    vae, image = AutoencoderKL.from_pretrained(trained_model(repository)), photograph()
+    latents = vae.encode(image).latent_dist.mean
+    exact = latents, vae.decode(latents).sample
+
+    def errors():
+        results = vae.encode(image.to(dtype)).latent_dist.mean, vae.decode(latents.to(dtype)).sample
+        return [relative_error(result.float(), each) for result, each in zip(results, exact, strict=True)]
+
+    vae = torch.nn.Module.to(vae, dtype)
+    theirs = errors()
+    handle = accelerate(vae, on_event=lambda event: None)
+    ours = errors()
+    print(repository, dtype, ours, theirs)
+    overflows = "sdxl" in repository and dtype == torch.float16
+    assert any(map(math.isnan, theirs)) == overflows
+    for our, their, row in zip(ours, theirs, handle.report().blocks, strict=True):
+        assert row.runs_on == "torch" if math.isnan(their) else row.runs_on == "onnx" and our <= 2 * their

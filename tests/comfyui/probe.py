@@ -145,7 +145,8 @@ def small_vae(name):
         "Wan 2.2": lambda: vae2_2.WanVAE(dec_dim=8, num_res_blocks=1, **wan),
     }
     loaded = comfy.sd.VAE(sd=modules["Wan 2.1"]().state_dict())
-    loaded.first_stage_model = loaded.patcher.model = modules[name]().eval().requires_grad_(False)
+    loaded.first_stage_model = modules[name]().eval().requires_grad_(False)
+    loaded.patcher = type(loaded.patcher)(loaded.first_stage_model, loaded.device, loaded.device)
     for weight in loaded.first_stage_model.parameters():
         weight.normal_(float(weight.shape[1:].numel() == 1 < weight.ndim), weight[0].numel() ** -0.5 / 2)
     return (loaded,)

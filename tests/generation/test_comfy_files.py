@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import diffusers
 import pytest
@@ -17,6 +16,7 @@ from engine_builder.models.checkpoints.conversion import repository_for
 from engine_builder.pipelines.blocks.quantized_weight import QuantizedWeight
 from engine_builder.pipelines.blocks.single_files import load_weights
 from engine_builder.weights.stored_layers import read_contents
+from tests.blocks.test_shipping import IMPORTING_NO_TORCH
 from tests.generation.test_any_model import write_lora
 from tests.support import generating
 from tests.support.blocks import calls_on_plans
@@ -152,12 +152,7 @@ def test_a_comfyui_folder_is_scanned_built_and_served_with_no_weights_downloaded
         assert sorted(file["kind"] for file in scanned["files"]) == ["VAE", "VAE", "pipeline", *["text encoder"] * 2]
         built = json.loads(run("z", "--models-dir", models, "--json", *cached).stdout)["engines"]
     assert "int8" in {engine["quantization"] for engine in built.values()} and {"Decoder", "Encoder"} <= built.keys()
-    without_torch = [
-        sys.executable,
-        "-c",
-        "import sys; sys.modules['torch'] = None; from engine_builder.__main__ import main; main()",
-    ]
-    run_process("z", "--models-dir", models, "--no-build", *cached, command=without_torch)
+    run_process("z", "--models-dir", models, "--no-build", *cached, command=IMPORTING_NO_TORCH)
     ours = generating.generate("z", shared / "cache", tmp_path, "--models-dir", models, "--no-build", *SMALL, *ON_CPU)
     assert psnr(ours.image, stock_image(pipe)) >= LEAST_PSNR and "warning" not in ours.messages
     with generation_queue(configuration(models, cache_dir=shared / "cache")) as generate:

@@ -67,16 +67,18 @@ def test_ltx2_makes_its_clip_with_sound(shared, generate, tmp_path, has_image):
     assert psnr(ours.frames, theirs.frames[0]) >= LEAST_PSNR
     assert (ours.fps, ours.sample_rate) == (12.5, 24000)
     sound = theirs.audio[0].numpy()
-    for channel in range(2):
-        assert np.corrcoef(ours.sound[channel, : sound.shape[1]], sound[channel])[0, 1] > 0.9
+    assert np.abs(ours.sound[:, : sound.shape[1]] - sound).mean() < 0.1 * np.abs(sound).mean()
 
 
-def test_the_default_encoding_keeps_the_colours():
+def test_the_default_encoding_keeps_the_colours_and_the_sound():
+    times = np.arange(2400)
+    sound = np.stack([np.sin(times**2 / 40000), np.sin(times / 9)]).astype(np.float32) / 2
     ramp = np.linspace(0, 255, 256)
     pixels = np.stack(np.broadcast_arrays(ramp, ramp[:, None], 255 - ramp), -1).astype(np.uint8)
-    ours = read_mp4(mp4_bytes(Clip([Image.fromarray(pixels)] * 3, 30000 / 1001, None, 0), "{}", lossless=False))
+    ours = read_mp4(mp4_bytes(Clip([Image.fromarray(pixels)] * 3, 30000 / 1001, sound, 24000), "{}", lossless=False))
     assert psnr(ours.frames, np.stack([pixels] * 3) / 255) >= LEAST_PSNR
     assert ours.fps == pytest.approx(29.97, abs=0.001)
+    assert np.abs(ours.sound[:, :2400] - sound).mean() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,11 @@ def rounded(model, sums_in_fp16=False):
     return model
 
 
-def rounding_session(model):
+def rounding_session(model, sums_in_fp16=True):
     """A session that rounds at least as often as a GPU does, since a fused kernel keeps its steps in fp32."""
     options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(rounded(model, sums_in_fp16=True).SerializeToString(), options)
+    session = onnxruntime.InferenceSession(rounded(model, sums_in_fp16).SerializeToString(), options)
 
     def run(names, feeds):
         halves = {name: value.astype(np.float32) for name, value in feeds.items() if getattr(value, "dtype", 0) == "f2"}

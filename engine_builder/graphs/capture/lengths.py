@@ -42,13 +42,14 @@ class Lengths:
         real_ranks: Sequence[int],
         attention_rows: Sequence[Any],
         has_images: bool,
+        idle_conditions: Collection[Any],
     ) -> None:
         """``leaves`` are the tracer's tensors by name. A complex one has a last axis beyond its ``real_ranks``."""
         self._leaves = leaves
         self._attention_rows = attention_rows
         self._shape_env = next(iter(leaves.values())).fake_mode.shape_env  # type: ignore[attr-defined]
         self._replacements: dict[sympy.Symbol, Length] = {}
-        self._conditions = self._traced_conditions()
+        self._conditions = self._traced_conditions(idle_conditions)
         symbolic: list[Any] = [
             each for leaf in leaves.values() for each in leaf.shape if isinstance(each, torch.SymInt)
         ]
@@ -107,9 +108,9 @@ class Lengths:
     def shape_of(self, tensor: torch.Tensor) -> SymbolicShape:
         return tuple(self.of(length) for length in tensor.shape)
 
-    def _traced_conditions(self) -> list[Any]:
+    def _traced_conditions(self, left_out: Collection[Any]) -> list[Any]:
         env = self._shape_env
-        conditions = [guard.expr for guard in env.guards]
+        conditions = [guard.expr for guard in env.guards if guard.expr not in left_out]
         conditions += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
         for symbol, bounds in env.var_to_range.items():
             if bounds.lower.is_Integer and bounds.lower > _SMALLEST_SYMBOL:

@@ -46,7 +46,9 @@ def write_program(
     computed = [node for node in graph.nodes if node.op == "call_function"]
     registers |= {node: index for index, node in enumerate(computed, len(input_names))}
     leaves = {names[node]: node.meta["val"] for node in input_nodes[: len(leaf_ranks)]}
-    lengths = Lengths(leaves, leaf_ranks, [cut.rows for cut in traced.cuts], traced.is_convolutional)
+    lengths = Lengths(
+        leaves, leaf_ranks, [cut.rows for cut in traced.cuts], traced.is_convolutional, traced.idle_conditions
+    )
     write_call = functools.partial(_write_call, traced, lengths, literals, registers)
     returned = set(results) - traced.frame_caches
 

@@ -57,6 +57,8 @@ class Recorder(TorchDispatchMode):
         """The tensors that the code writes out."""
         self.held: dict[Node, torch.Tensor] = {}
         """The real tensors that the code has found by itself, which become further inputs."""
+        self.operators_conditions: set[Any] = set()
+        """What torch has assumed inside its operators, as opposed to what the code has asked."""
         self._check_cancel = check_cancel
         self._shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self._fake_mode = FakeTensorMode(shape_env=self._shapes)
@@ -140,7 +142,11 @@ class Recorder(TorchDispatchMode):
                 result = _decompositions().get(func, func.decompose)(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        result = func(*args, **kwargs)
+        guard_count = len(self._shapes.guards)
+        # torch compares a convolution's sizes only to choose a kernel for the CPU.
+        with self._shapes.suppress_guards() if operator_name(func).startswith("conv") else contextlib.nullcontext():
+            result = func(*args, **kwargs)
+        self.operators_conditions.update(guard.expr for guard in self._shapes.guards[guard_count:])
         if result is None:
             raise CaptureError(f"it uses the operator {func}, which gives no result")
         if not isinstance(result, torch.Tensor | tuple | list) or (args and result is args[0]):

@@ -197,4 +197,10 @@ class ShapeRules:
 
 
 def _longer(length: int) -> list[int]:
-    return [1 << length.bit_length(), 2 * length, *([length + 1] if length < _SHORT_AXIS else [])]
+    """The last is for a count of frames, which is often one more than a multiple of 4 or 8."""
+    return [
+        1 << length.bit_length(),
+        2 * length,
+        *([length + 1] if length < _SHORT_AXIS else []),
+        *([2 * length - 1] if length > 1 else []),
+    ]

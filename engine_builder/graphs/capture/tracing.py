@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import sympy
 import torch
 from torch.fx import Graph, Node
 
@@ -133,6 +134,8 @@ class Trace(NamedTuple):
     """The results that a causal VAE keeps for its next chunk of frames, and does not otherwise look at."""
     old_frame_caches: list[Node]
     """The inputs whose places those take."""
+    idle_conditions: set[Any]
+    """torch's tests of whether two lengths differ, by which it only works out strides. They would narrow the ranges."""
 
 
 def is_convolutional(weights: Sequence[TensorForm | None], leaves: Sequence[LeafForm]) -> bool:
@@ -340,6 +343,7 @@ def trace(
     if not all(id(tensor) in places and not tensor.is_complex() for tensor in recorder.held.values()):
         raise CaptureError("it reads a tensor that is neither one of its arguments nor one of its weights")
     held = [places[id(tensor)] for tensor in recorder.held.values()]
+    idle_conditions = set(filter(_compares_two_formulas, recorder.operators_conditions if convolves else ()))
     recorder.graph.output(results)
     inputs += recorder.held
     called_paths = list(observer.called_paths)
@@ -356,6 +360,16 @@ def trace(
         convolves,
         frame_caches,
         [inputs[index] for index in effects.released],
+        idle_conditions,
+    )
+
+
+def _compares_two_formulas(condition: Any) -> bool:
+    sides = condition.args
+    return (
+        isinstance(condition, sympy.Ne)
+        and all(side.free_symbols for side in sides)
+        and not all(side.is_Symbol for side in sides)
     )
 
 
