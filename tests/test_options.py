@@ -61,8 +61,8 @@ DRAWING = {
     "upscale": 2.0,
     "upscale_strength": 0.8,
 }
-ELSEWHERE = {"encoders", "embeddings", "ip_adapter", "image_encoder"}
-"""These need models of their own. tests/transformers and tests/models take them through each way in."""
+ELSEWHERE = {"encoders", "embeddings", "ip_adapter", "image_encoder", "frames", "config"}
+"""These need models of their own, so tests/transformers, tests/models and tests/generation have them."""
 NEED_FILES = {
     "literal",
     "ip_image",
@@ -75,6 +75,7 @@ NEED_FILES = {
     "control_scales",
 }
 ONLY_FOR_FLUX = {"true_cfg_scale"}
+ONLY_FOR_VIDEO = {"frames", "fps", "seconds", "lossless"}
 
 
 def test_every_option_has_a_row():
@@ -83,6 +84,7 @@ def test_every_option_has_a_row():
         *DRAWING,
         *NEED_FILES,
         *ONLY_FOR_FLUX,
+        *ONLY_FOR_VIDEO,
         "pasted_settings",
         "given",
     }

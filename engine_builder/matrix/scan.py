@@ -17,7 +17,7 @@ from engine_builder.models.addons.components import controlnet_family
 from engine_builder.models.addons.embeddings import read_inversion_vectors
 from engine_builder.models.addons.lora import group_lora_tensors, lora_family
 from engine_builder.models.addons.lora_summary import plain_lora_widths
-from engine_builder.models.any_transformer import needs_stock_pipeline
+from engine_builder.models.any_transformer import check_has_configs, needs_stock_pipeline
 from engine_builder.models.checkpoints.component import component_files, denoiser_config_path, read_component
 from engine_builder.models.checkpoints.lone_files import repository_of
 from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, read_pipeline_index
@@ -108,8 +108,8 @@ def identify_path(name: str, memo: Memo) -> ScannedFile:
             if fault := folder_fault(path):
                 return ScannedFile(name, "bad", f"is a folder that cannot be read: {fault}.")
             if (index := read_pipeline_index(path)) and needs_stock_pipeline(index):
-                detail = f"is a {index.class_name}, which gets block plans."
-                return ScannedFile(name, "pipeline", detail)
+                check_has_configs(index)
+                return ScannedFile(name, "pipeline", f"is a {index.class_name}, which gets block plans.")
             if not os.path.isfile(path / "model_index.json") and not denoiser_config_path(path):
                 return ScannedFile(name, _COMPONENT_KINDS.get(_class_name(path), "other"))
         elif repository := repository_of(path, memo):

@@ -44,9 +44,11 @@ def stock_pipeline_index(spec: Spec, memo: Memo, report: Reporter) -> PipelineIn
     if spec.model in FAMILIES:
         return None
     index = local_pipeline_index(spec)
-    if index is None or not _has_transformer_configs(index):
+    if index is None or _transformers_without_configs(index):
         index = _fetch_pipeline_index(spec, report)
     index = _fetch_pipeline_index(spec, report) if index and needs_stock_pipeline(index) else None
+    if index:
+        check_has_configs(index)
     return index and with_given_files(index, spec, memo)
 
 
@@ -79,9 +81,8 @@ def with_given_files(index: PipelineIndex, spec: Spec, memo: Memo) -> PipelineIn
             candidates = [name for name in index.components if kind in name and name not in given]
             if not candidates:
                 raise InputError(f"{index.class_name} has no place for the {option} {path}.", "Leave it out.")
-            given[_component_for(index, sorted(candidates, key=len), _only_file(path, option), memo)] = _only_file(
-                path, option
-            )
+            file = _only_file(path, option)
+            given[_component_for(index, sorted(candidates, key=len), file, memo)] = file
     return index._replace(files={**index.files, **given})
 
 
@@ -166,8 +167,13 @@ def fetch_pipeline_weights(spec: Spec, index: PipelineIndex, memo: Memo, report:
         run_child(f"Downloading {source.id}", None, report, download_pipeline_weights, *arguments)
 
 
-def _has_transformer_configs(index: PipelineIndex) -> bool:
-    return all(os.path.isfile(index.folder / name / "config.json") for name in index.transformers)
+def _transformers_without_configs(index: PipelineIndex) -> list[str]:
+    return [name for name in index.transformers if not os.path.isfile(index.folder / name / "config.json")]
+
+
+def check_has_configs(index: PipelineIndex) -> None:
+    for name in _transformers_without_configs(index):
+        raise InputError(f"{index.folder} has no {name}/config.json.", "Download it again.")
 
 
 def _has_configs(index: PipelineIndex) -> bool:

@@ -60,8 +60,9 @@ def test_plans_that_are_built_from_configs_serve_the_real_pipeline_through_a_rem
     configs = without_weights(folder, tmp_path / "configs")
     remote = ("--remote", tmp_path / "remote", "--allow-unsigned")
     with stages_here():
-        pushed = statuses(run_json("push", configs, *OPTIONS, *remote))
-    assert pushed == dict.fromkeys(("WanTransformerBlock", "WanTransformerBlock#2", "WanTransformerBlock#3"), "pushed")
+        pushed = statuses(run_json("push", configs, *OPTIONS, "--frames=1", *remote))
+    assert {part.partition("#")[0] for part in pushed} == {"WanTransformerBlock", "WanDecoder3d", "WanEncoder3d"}
+    assert set(pushed.values()) == {"pushed"}
 
     pipe = quiet(diffusers.DiffusionPipeline.from_pretrained(folder))
 
@@ -71,7 +72,7 @@ def test_plans_that_are_built_from_configs_serve_the_real_pipeline_through_a_rem
 
     expected = draw()
     handle = accelerate(
-        pipe, cache_dir=tmp_path / "other", build=False, remote=tmp_path / "remote", allow_unsigned=True
+        pipe, cache_dir=tmp_path / "other", build=False, vae=False, remote=tmp_path / "remote", allow_unsigned=True
     )
     assert relative_error(draw(), expected) < 1e-4
     assert calls_on_plans(handle) == 16
@@ -103,7 +104,8 @@ def test_a_named_family_gets_block_plans_when_asked_and_inspect_counts_them(acce
     options = ("--blocks", "--opt=64", "--gpu=sm89", "--precision=fp8")
     with stages_here():
         built = statuses(run_json(folder, *options))
-    assert len(built) == 2 * 2 * (2 + 2), "two blocks of two pieces, in INT8 and FP8, and in two 16-bit forms for LoRAs"
+    # Two blocks of two pieces, in INT8 and FP8, and in two 16-bit forms for LoRAs
+    assert sum(part.startswith("Flux") for part in built) == 2 * 2 * (2 + 2)
     pipe = quiet(diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.bfloat16))
     handle = accelerate(pipe, precision="fp8", cache_dir=tmp_path / "cache", build=False)
     pipe("a barn", height=48, width=80, num_inference_steps=1, output_type="latent")

@@ -135,7 +135,16 @@ def test_what_cannot_be_captured_runs_in_torch_and_is_named(pair, function, argu
     assert (row.runs_on, row.layers, row.calls) == ("torch", 2, 4)
 
 
-@pytest.mark.parametrize("operator", [lambda x: torch.fft.fft(x).real, lambda x: torch.sort(x).values])
+@pytest.mark.parametrize(
+    "operator",
+    [
+        pytest.param(
+            lambda x: torch.fft.fft(x).real,
+            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot trace an FFT"),
+        ),
+        lambda x: torch.sort(x).values,
+    ],
+)
 def test_an_operator_with_no_translation_costs_one_torch_call(pair, operator):
     model, twin, handle = pair(lambda block, x: x + block.linear(operator(block.linear(x))))
     for states in (STATES, noise(3, 5, 32)):

@@ -151,7 +151,7 @@ def test_a_loras_strength_needs_no_new_plan(accelerate):
 
 def test_a_derived_pipeline_shares_the_plans(accelerate):
     stock, pipe = make_pipeline(), make_pipeline()
-    handle = accelerate(pipe)
+    handle = accelerate(pipe, vae=False)
     ours, theirs = (diffusers.FluxImg2ImgPipeline.from_pipe(source) for source in (pipe, stock))
     assert relative_error(draw(ours, image=PICTURE, strength=0.5), draw(theirs, image=PICTURE, strength=0.5)) < 1e-5
     assert calls_on_plans(handle) == 6
@@ -177,7 +177,7 @@ def test_an_edit_pipeline_gives_diffusers_own_result(accelerate, kind):
     }[kind]
     pipe = make_pipeline(cls, **options)
     expected = draw(pipe, **arguments)
-    handle = accelerate(pipe)
+    handle = accelerate(pipe, vae=False)
     assert relative_error(draw(pipe, **arguments), expected) < 1e-5
     assert calls_on_plans(handle) == 12
 

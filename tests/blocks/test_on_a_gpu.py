@@ -23,6 +23,7 @@ from tests.doubles.machine import ADA
 from tests.support.blocks import Computing, Stack, calls_on_plans, stack_of
 from tests.support.denoisers import DENOISERS, Size, noise, predict, relative_error
 from tests.support.stages import stages_here
+from tests.support.vaes import VAES
 
 STATES = noise(2, 7, 32)
 
@@ -81,6 +82,17 @@ def test_weights_are_bound_anew_and_never_kept(on_gpu):
     handle.remove()
     gc.collect()
     assert not running.live
+
+
+@pytest.mark.slow
+def test_a_vaes_frame_caches_reach_the_plan_channels_last(on_gpu):
+    ours, theirs, latents = VAES["Wan 2.1"].make().bfloat16(), VAES["Wan 2.1"].make(), noise(1, 8, 5, 6, 10)
+    exact = theirs.decode(latents).sample
+    hosts_error = relative_error(theirs.bfloat16().decode(latents.bfloat16()).sample.float(), exact)
+    handle = on_gpu(ours)
+    for _ in range(2):
+        assert relative_error(ours.decode(latents.bfloat16()).sample.float(), exact) < 2 * hosts_error
+    assert {row.runs_on for row in handle.report().blocks if "Decoder" in row.block} == {"tensorrt"}
 
 
 def test_the_faster_runs_and_the_verdict_is_remembered_for_this_gpu_and_driver(machine, on_gpu):

@@ -49,7 +49,7 @@ DOES_NOT = {
     "allow_unsigned": st.booleans(),
 }
 TESTED_BELOW = {"model", "revision", "vae", "loras", "controlnets", "plugins", "ranges", "static", "split_weights"}
-TESTED_ELSEWHERE = {"encoders", "embeddings", "ip_adapter", "image_encoder"}
+TESTED_ELSEWHERE = {"encoders", "embeddings", "ip_adapter", "image_encoder", "frames", "config"}
 requests = st.fixed_dictionaries(MATTERS)
 
 

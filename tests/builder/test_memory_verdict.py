@@ -117,15 +117,16 @@ def test_a_dry_run_of_block_plans_has_a_verdict(shared):
     assert memory["fits"] and memory["width"] == 64
 
 
+@pytest.mark.slow
 def test_a_scan_gives_the_memory_of_a_transformer_of_no_named_family(shared, tmp_path):
     folder = shutil.copytree(other_folder(shared, "z-image"), tmp_path / "models/diffusers/painter")
     shutil.rmtree(shutil.copytree(folder, folder.with_name("torn")) / "transformer")
-    result = run(tmp_path / "models", "--dry-run", "--vram=12GB", "--json")
-    scanned = json.loads(result.stdout)
-    assert [file["kind"] for file in scanned["files"]] == ["pipeline"] * 2 and "torn cannot be" in result.stderr
+    cache = ("--cache-dir", shared / "cache")
+    scanned = run_json(tmp_path / "models", "--dry-run", "--vram=12GB", *cache)
+    assert [file["kind"] for file in scanned["files"]] == ["pipeline", "bad"]
     (row,) = scanned["memory"]
-    assert row["fits"] and row["weight_bytes"] == prebuild(eb.Spec(folder), Store(None), DISCARD).memory.weight_bytes
-    assert f"Run: trt-build {folder}" in run(tmp_path / "models", status=2).stderr
+    assert row["fits"] and row["weight_bytes"] == run_json(folder, "--dry-run", *cache)["memory"]["weight_bytes"]
+    assert "has no transformer/config.json" in run(folder.with_name("torn"), status=2).stderr
 
 
 def test_vram_is_used_or_refused():

@@ -135,16 +135,16 @@ def low_memory(model, run):
 
 
 def small_vae(name):
-    """ComfyUI knows only Wan 2.1's at any width, so each other takes the place of its module."""
+    """ComfyUI knows only Wan 2.1's at any width, so a smaller one takes the place of its module."""
     from comfy.ldm.wan import vae, vae2_2
 
     torch.manual_seed(0)
     wan = {"dim": 8, "z_dim": 16, "temperal_downsample": [False, True, True]}
     modules = {
-        "Wan 2.1": lambda: vae.WanVAE(**wan),
+        "Wan 2.1": lambda: vae.WanVAE(num_res_blocks=1, **wan),
         "Wan 2.2": lambda: vae2_2.WanVAE(dec_dim=8, num_res_blocks=1, **wan),
     }
-    loaded = comfy.sd.VAE(sd=modules["Wan 2.1"]().state_dict())
+    loaded = comfy.sd.VAE(sd=vae.WanVAE(**wan).state_dict())
     loaded.first_stage_model = modules[name]().eval().requires_grad_(False)
     loaded.patcher = type(loaded.patcher)(loaded.first_stage_model, loaded.device, loaded.device)
     for weight in loaded.first_stage_model.parameters():

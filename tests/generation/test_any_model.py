@@ -166,7 +166,7 @@ def test_a_modular_pipeline_draws_too(shared, generate, tmp_path):
         ("z-image", ["--image=start.png", "--image=start.png"], "starts from one image"),
         ("z-image", ["--control-image=start.png"], "--control-image does not apply"),
         ("z-image", ["--ip-image=start.png"], "--ip-image does not apply"),
-        ("z-image", ["--vae=start.png"], "--vae does not apply"),
+        ("z-image", ["--vae=start.png"], "start.png is not a weights file"),
         ("z-image", ["--baked"], "--baked does not apply"),
         ("z-image", ["--lora=./missing.safetensors"], "missing.safetensors"),
         ("z-image", ["--size=72x72"], "divisible by 16"),

@@ -128,9 +128,10 @@ def test_stored_block_plans_open_and_are_misses_that_say_why(tmp_path):
     listed = {entry["part"]: entry["key"] for entry in run_json("ls", *cache)["entries"] if entry["pinned"]}
     assert listed.keys() == {"FluxTransformerBlock", "FluxSingleTransformerBlock"}
     write_shallow_flux(folder)
-    for part, why in run_json("why", "model", *REQUEST, "--blocks", cwd=folder)["engines"].items():
-        assert not why["hit"] and why["nearest"] == listed[part.partition("#")[0]]
-        assert "more memory than a GPU has" in why["reason"]
+    explained = run_json("why", "model", *REQUEST, "--blocks", cwd=folder)["engines"]
+    assert not any(why["hit"] for why in explained.values())
+    for part, key in listed.items():
+        assert explained[part]["nearest"] == key and "more memory than a GPU has" in explained[part]["reason"]
 
 
 def test_recipes_keep_their_meaning():

@@ -51,9 +51,9 @@ def test_the_openai_client_gets_the_clip_that_diffusers_makes(service, videos, f
     ours, theirs = ({"input_reference": ("a.png", png.getvalue())}, {"image": picture()}) if "i2v" in kind else ({}, {})
     settings = SETTINGS | {"fps": 8}
     video = videos.create(model=kind, prompt=PROMPT, size="96x64", seconds="1", extra_body=settings, **ours)
-    assert video.status in ("queued", "in_progress") and video.size == "96x64"
+    assert video.status in ("queued", "in_progress")
     video = videos.poll(video.id, poll_interval_ms=100)
-    assert (video.status, video.progress, video.num_frames) == ("completed", 100, 9), video
+    assert (video.status, video.progress, video.size, video.num_frames) == ("completed", 100, "96x64", 9), video
     clip = read_mp4(videos.download_content(video.id).read())
     theirs |= {"frame_rate": 8} if kind == "ltx-2" else {}
     assert psnr(clip.frames, stock_clip(stock(folder / "models" / kind), **theirs).frames[0]) >= LEAST_PSNR
