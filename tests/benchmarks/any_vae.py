@@ -1,6 +1,6 @@
 """Predicted decoding of full-size VAEs: python -m tests.benchmarks.any_vae [--hosts A,B] [--models A,B]
 
-Both sides of each ratio are predicted, by the method of ``trt-build inspect``,
+Both sides of each ratio are predicted, by the method of ``trt-build inspect``.
 """
 
 import argparse

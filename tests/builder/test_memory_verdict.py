@@ -122,7 +122,7 @@ def test_a_scan_gives_the_memory_of_a_transformer_of_no_named_family(shared, tmp
     folder = shutil.copytree(other_folder(shared, "z-image"), tmp_path / "models/diffusers/painter")
     shutil.rmtree(shutil.copytree(folder, folder.with_name("torn")) / "transformer")
     cache = ("--cache-dir", shared / "cache")
-    scanned = run_json(tmp_path / "models", "--dry-run", "--vram=12GB", *cache)
+    scanned = run_json(tmp_path / "models", "--dry-run", "--vram=12GB", *cache, status=1)
     assert [file["kind"] for file in scanned["files"]] == ["pipeline", "bad"]
     (row,) = scanned["memory"]
     assert row["fits"] and row["weight_bytes"] == run_json(folder, "--dry-run", *cache)["memory"]["weight_bytes"]
