@@ -55,7 +55,7 @@ def rehearse(name, cache):
         model = getattr(diffusers, denoiser.class_name)(**denoiser.full)
     spec = eb.Spec(name, gpu="sm89")
     rehearsal = Rehearsal(
-        {name: fill_with_zeros(model, torch.bfloat16)}, spec, choose_target(spec), Store(cache), SILENT
+        {name: fill_with_zeros(model, torch.bfloat16)}, {}, spec, choose_target(spec), Store(cache), SILENT
     )
     rehearsal.run(lambda: predict(name, model, Size(1, 64, 64, prompt=512), dtype=torch.bfloat16))
     return rehearsal.jobs

@@ -8,9 +8,15 @@ import pytest
 import torch
 from diffusers import AutoencoderKL
 
+import engine_builder as eb
+from engine_builder.cache.store import Store
 from engine_builder.core.errors import InputError
+from engine_builder.core.events import DISCARD
+from engine_builder.pipelines.blocks.rehearsal import Rehearsal
+from engine_builder.plans.target import choose_target
 from engine_builder.runtime import onnx_runner
 from engine_builder.runtime.block_runners import OnnxBlockRunner
+from tests.benchmarks import any_vae
 from tests.graphs.test_trained_vaes import photograph
 from tests.support.blocks import Work, calls_on_plans
 from tests.support.command import run
@@ -120,6 +126,13 @@ def test_a_pipelines_vae_is_built_ahead_and_can_be_left_out(accelerate, shared):
         with accelerate(pipe, vae=vae, build=False) as handle:
             assert psnr(stock_image(pipe), expected) >= LEAST_PSNR
             assert calls_on_plans(handle) and len({row.block for row in handle.report().blocks}) == blocks
+
+
+def test_a_full_size_decoders_ranges_take_wide_and_tall_images(tmp_path):
+    vae, spec = any_vae.make("diffusers", "FLUX.2"), eb.Spec("FLUX.2", gpu="sm89")
+    rehearsal = Rehearsal({}, {"vae": vae}, spec, choose_target(spec), Store(tmp_path), DISCARD)
+    rehearsal.run(lambda: vae.decode(torch.zeros(1, 32, 128, 128, dtype=torch.bfloat16)))
+    assert min(8 * side.max for job in rehearsal.jobs for side in job.profiles[0].values()) >= 1536
 
 
 def test_a_vae_is_never_put_in_8_bits(accelerate):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -151,10 +151,10 @@ class ShapeRules:
             peaks.append(max(itertools.accumulate(changes)))
         return int(_SCRATCH_MARGIN * max(peaks))
 
-    def wide_profile(self, axes: Mapping[str, int], scratch_bytes: int) -> Profile:
+    def wide_profile(self, axes: Mapping[str, int], scratch_bytes: int, has_images: bool) -> Profile:
         """Return ranges that are tuned for these lengths, and are as wide as the graph and this much memory allow."""
         smallest = self._smallest(axes)
-        largest = self._largest(axes, scratch_bytes)
+        largest = self._largest(axes, scratch_bytes, _a_little_longer if has_images else _longer)
         return {axis: Range(smallest[axis], length, largest[axis]) for axis, length in axes.items()}
 
     def _are_in_order(self, smaller: Mapping[str, int], larger: Mapping[str, int]) -> bool:
@@ -169,8 +169,10 @@ class ShapeRules:
             smallest = next(each for each in candidates if self._allows(each) and self._are_in_order(each, axes))
         return smallest
 
-    def _largest(self, axes: Mapping[str, int], scratch_bytes: int) -> dict[str, int]:
-        """Grow the shortest axis to its next power of two, again and again, until none can grow."""
+    def _largest(
+        self, axes: Mapping[str, int], scratch_bytes: int, longer: Callable[[int], list[int]]
+    ) -> dict[str, int]:
+        """Grow the shortest axis, again and again, until none can grow."""
         limits = {axis: max(_LONGEST_AXIS, 2 * length) for axis, length in axes.items()}
 
         def in_tokens(axis: str) -> float:
@@ -189,7 +191,7 @@ class ShapeRules:
         largest = dict(axes)
         while True:
             shortest_first = sorted(axes, key=in_tokens)
-            candidates = (largest | {axis: length} for axis in shortest_first for length in _longer(largest[axis]))
+            candidates = (largest | {axis: length} for axis in shortest_first for length in longer(largest[axis]))
             grown = next(filter(is_allowed, candidates), None)
             if grown is None:
                 return largest
@@ -204,3 +206,9 @@ def _longer(length: int) -> list[int]:
         *([length + 1] if length < _SHORT_AXIS else []),
         *([2 * length - 1] if length > 1 else []),
     ]
+
+
+def _a_little_longer(length: int) -> list[int]:
+    """An image's sides grow in small steps, or the first to be doubled would leave no memory for the other."""
+    step = 1 << max(0, length.bit_length() - 4)
+    return [(length // step + 1) * step, *_longer(length)]

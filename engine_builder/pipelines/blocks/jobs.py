@@ -27,7 +27,7 @@ def block_jobs(name: str, form: "Form", axes: Mapping[str, int], spec: Spec, tar
     shape_rules = form.capture.shape_rules
     call_bytes = int(_ROOM_ABOVE_THE_CALL * shape_rules.scratch_bytes(axes) / _SCRATCH_SHARE)
     workspace_bytes = max(USUAL_WORKSPACE_BYTES, call_bytes, own_gpu_memory(target, spec.device))
-    profile = shape_rules.wide_profile(axes, int(_SCRATCH_SHARE * workspace_bytes))
+    profile = shape_rules.wide_profile(axes, int(_SCRATCH_SHARE * workspace_bytes), form.capture.is_convolutional)
     return [
         block_job(
             spec,
