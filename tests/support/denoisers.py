@@ -273,6 +273,9 @@ DENOISERS = {
         | {"in_channels": 4, "num_layers": 2, "cross_attention_dim": 32, "caption_channels": 16, "patch_size": 2}
         | {"norm_type": "ada_norm_single", "norm_elementwise_affine": False},
         latte,
+        {"attention_head_dim": 72, "num_layers": 28, "in_channels": 4, "cross_attention_dim": 1152, "patch_size": 2}
+        | {"caption_channels": 4096, "norm_type": "ada_norm_single", "norm_elementwise_affine": False}
+        | {"attention_bias": True, "activation_fn": "gelu-approximate"},
     ),
     "HunyuanVideo": Denoiser(
         "HunyuanVideoTransformer3DModel",
