@@ -23,7 +23,10 @@ cache_option = click.option(
     help="Keep the cache in this folder. The default is TRT_BUILD_CACHE, or else trt-build in your cache folder.",
 )
 no_build_option = click.option(
-    "--no-build", is_flag=True, help="Never build. Exit with status 3 if a plan is neither cached nor in --remote."
+    "--no-build",
+    is_flag=True,
+    help="Never build. Exit with status 3 if a plan is neither cached nor in --remote. Beside a transformer's block "
+    "plans, a VAE with no plan runs in torch.",
 )
 runtime_option = click.option(
     "--runtime",

@@ -61,7 +61,7 @@ from engine_builder.server.recipes import Recipe
     "--grace",
     type=click.FloatRange(0, 3600),
     default=Configuration.grace,
-    help="After SIGTERM, give generations this many seconds to finish.",
+    help="After SIGTERM, give generations this many seconds to finish, and clips to be fetched.",
 )
 @click.option(
     "--build-memory",

@@ -37,12 +37,15 @@ class ModuleWeights:
         return tensor
 
     def original(self, name: str) -> Weight:
-        """Return the weight as it was loaded. One that no file has under this name is copied before it changes."""
+        """Return the weight as it was loaded. One that no file has under this name is kept as it is.
+
+        A change gives a weight other memory, so the one that is kept may still be a view of its single file.
+        """
         if name not in self._originals:
-            copy = self._tensor(name).detach().to("cpu", copy=True)
-            if isinstance(copy, QuantizedWeight):
-                self._quantized_originals[name], copy = copy, copy.to_float()
-            self._originals |= state_dict_weights({name: copy})
+            kept = self._tensor(name).detach().to("cpu")
+            if isinstance(kept, QuantizedWeight):
+                self._quantized_originals[name] = kept
+            self._originals |= state_dict_weights({name: kept})
         return self._originals[name]
 
     def change_only(self, weights: Weights, report: Reporter = SILENT) -> None:

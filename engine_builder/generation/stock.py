@@ -24,7 +24,12 @@ from engine_builder.generation.signature import (
     signature_for_task,
 )
 from engine_builder.models.addons.lora_files import lora_files
-from engine_builder.models.any_transformer import check_block_options, config_source, fetch_pipeline_weights
+from engine_builder.models.any_transformer import (
+    NOISE_LEVEL,
+    check_block_options,
+    config_source,
+    fetch_pipeline_weights,
+)
 from engine_builder.models.checkpoints.pipeline_call import clip_length, own_fps, own_size
 from engine_builder.models.checkpoints.pipeline_index import INDEX_FILES, PipelineIndex
 from engine_builder.models.families.prompts import PLAIN_SYNTAX, PromptSyntax
@@ -92,7 +97,8 @@ class StockModel(OpenedModel):
             return params.image_size(self.side_step)
         if self.spec.opt_size or params.upscale > 1:
             return self.default_size
-        area = math.prod(self.default_size) if self.makes_video else signature.defaults.get("max_area")
+        sides = [signature.defaults.get(side) or 0 for side in Size._fields]
+        area = math.prod(sides) if self.makes_video else signature.defaults.get("max_area")
         if params.image is not None and area:  # The pipeline would stretch the image to a shape of its own.
             scale = math.sqrt(area / math.prod(params.image.size))
             return Size(*(max(1, round(side * scale) // self.side_step) * self.side_step for side in params.image.size))
@@ -112,7 +118,10 @@ class StockModel(OpenedModel):
         """A clip's first frame is at time 0, so that whole seconds give the 4n + 1 or 8n + 1 that VAEs work in."""
         signature = self.signature_for(params)
         fps = params.fps or own_fps(signature.pipeline_class, signature.defaults)
-        frames = round(params.seconds * fps) + 1 if params.seconds else self.spec.frames
+        seconds = params.seconds
+        if not seconds and not self.spec.frames and any("duration" in name for name in self.index.components):
+            seconds = signature.defaults.get("max_seconds")  # It chooses a length as it runs, of at most this.
+        frames = round(seconds * fps) + 1 if seconds else self.spec.frames
         return {"fps": fps, "frames": clip_length(signature.defaults, frames, self.title)}
 
     def passes(self, field: str, params: Parameters) -> bool:
@@ -209,10 +218,15 @@ class StockModel(OpenedModel):
 
 def _say_what_completes(spec: Spec, source: str, index: PipelineIndex, report: Reporter) -> None:
     """Tensors do not tell a distilled model from its base, nor one of two denoisers from the other."""
+    if not spec.config and len(index.transformers) == 1 and NOISE_LEVEL.search(Path(str(spec.model)).name):
+        raise InputError(
+            f"By its name, {spec.model} is one of two denoisers, and diffusers takes it for {source}, which has one.",
+            "Name its own repository with --config.",
+        )
     if not spec.config:
         report("note", message=f"The file is taken to be {source}. If it is a relative of that, give --config.")
     if others := sorted(index.transformers.keys() - index.files.keys()):
-        report.warn(f"The file replaces only the first denoiser that it fits. {others[0]} comes from {source}.")
+        report.warn(f"The file replaces only one of the denoisers. {others[0]} comes from {source}.")
 
 
 @functools.lru_cache(4)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -26,6 +27,8 @@ _BLOCK_OPTIONS = {
     *("backend", "gpu", "device", "any_driver", "optimization_level", "remote", "trust", "allow_unsigned"),
     *("config", "vae", "encoders"),
 }
+NOISE_LEVEL = re.compile(r"(?i)(high|low)(?=[ _-]?noise)")
+"""Only their names tell a model's two denoisers apart. The one for high noise comes first."""
 _FAMILY_TRANSFORMERS = {
     family.networks["transformer"].class_name for family in FAMILIES.values() if "transformer" in family.networks
 }
@@ -58,17 +61,30 @@ def config_source(spec: Spec, memo: Memo) -> Spec | None:
     if spec.config and not is_file:
         raise InputError(f"--config is for a transformer's single file, and {spec.model} is not one.", "Leave it out.")
     if spec.config:
-        return Spec(FAMILIES[str(spec.config)].repository if spec.config in FAMILIES else spec.config)
+        source = FAMILIES[str(spec.config)].repository if spec.config in FAMILIES else spec.config
+        return Spec(source, revision=spec.revision)
     repository = repository_of(absolute(spec.model), memo) if is_file else None
-    return Spec(repository, revision="main") if repository else None
+    return Spec(repository, revision=spec.revision or "main") if repository else None
 
 
 def _with_transformer(index: PipelineIndex, path: Path, memo: Memo) -> PipelineIndex:
     """A whole checkpoint also has other components, each under its own name."""
     prefixes = {name.partition(".")[0] for name in read_outlines(path) or ()}
     inside = [name for name in index.components if name in prefixes and not misfit(index, name, path, memo)]
-    transformer = _component_for(index, sorted(index.transformers), path, memo)
-    return index._replace(files={**index.files, **dict.fromkeys([transformer, *inside], path)})
+    places = sorted(index.transformers)
+    denoisers = _by_noise_level(places, path) or {_component_for(index, places, path, memo): path}
+    for name, file in denoisers.items():
+        _component_for(index, [name], file, memo)
+    return index._replace(files={**index.files, **dict.fromkeys(inside, path), **denoisers})
+
+
+def _by_noise_level(places: Sequence[str], path: Path) -> dict[str, Path]:
+    """Return the file, and its fellow if that lies beside it, by their places among two denoisers."""
+    if len(places) != 2 or not NOISE_LEVEL.search(path.name):
+        return {}
+    beside = {name.lower(): path.with_name(name) for name in list_folder(path.parent)} | {path.name.lower(): path}
+    names = (NOISE_LEVEL.sub(level, path.name).lower() for level in ("high", "low"))
+    return {place: beside[name] for place, name in zip(places, names, strict=True) if name in beside}
 
 
 def with_given_files(index: PipelineIndex, spec: Spec, memo: Memo) -> PipelineIndex:

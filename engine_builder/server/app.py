@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.metadata
 import socket
+import time
 
 import uvicorn
 from fastapi import Depends, FastAPI
@@ -115,6 +116,8 @@ class Service(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """End the running work before closing the port, so that new clients get an answer and are not cut off."""
+        deadline = time.monotonic() + self._config.grace
         await run_in_threadpool(self._generations.close, self._config.grace)
+        await self._videos.wait_until_fetched(deadline)
         await super().shutdown(sockets)
         self._videos.close()

@@ -66,8 +66,6 @@ def admit(options: Mapping[str, Any], config: Configuration, recipe: Recipe | No
     admitted = map_paths(spec, admit_path)
     if admitted.ip_adapter and not admitted.image_encoder and ("ip_adapter", spec.ip_adapter) not in operators_paths:
         _admit_implied_image_encoder(Path(admitted.ip_adapter), config)
-    if admitted.model != spec.model:  # The model was found in the models folder.
-        return admitted
     if recipe and spec.revision:
         return admitted
     return _with_pinned_revision(admitted, config)
@@ -94,18 +92,17 @@ def _allowed_revisions(name: str, config: Configuration) -> list[str]:
 def _with_pinned_revision(spec: Spec, config: Configuration) -> Spec:
     """Hold a Hub model to its pinned revisions. A request that names no revision gets the first of them.
 
-    A pin applies even if a wider rule also matches the model.
+    A pin applies even if a wider rule also matches the model. A single file's revision is that of its ``config``.
     """
-    if os.path.isabs(spec.model):
-        return spec
-    allowed = _allowed_revisions(str(spec.model), config)
+    name = str(spec.config or spec.model)
+    allowed = [] if os.path.isabs(name) else _allowed_revisions(name, config)
     if spec.revision and not allowed:  # Each revision of an alias would be another download.
-        raise InputError(f"This server has {spec.model} only at its usual revision, since no --allow-hub names it.")
+        raise InputError(f"This server has {name} only at its usual revision, since no --allow-hub names it.")
     pins = list(filter(None, allowed))
     if not pins:
         return spec
     if spec.revision is not None and spec.revision not in pins:
-        raise InputError(f"This server has {spec.model} only at the revision {' or '.join(pins)}.")
+        raise InputError(f"This server has {name} only at the revision {' or '.join(pins)}.")
     return dataclasses.replace(spec, revision=spec.revision or pins[0])
 
 

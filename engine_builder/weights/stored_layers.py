@@ -60,10 +60,13 @@ def read_contents(path: Path) -> FileContents:
                 if name.endswith(".comfy_quant"):
                     markers[name.removesuffix(".comfy_quant")] = json.loads(file.get_tensor(name).tobytes())
             shapes = {name: tuple(each.get_shape()) for name, each in slices.items() if not name.endswith(_NOT_WEIGHTS)}
+            # An older file asks for 16-bit products by the length of this marker.
+            is_expanded = any(name.endswith("scaled_fp8") and each.get_shape() == [2] for name, each in slices.items())
             layers = {}
             for name in [name for name in shapes if name.endswith(".weight")]:
                 path_of_layer = name.removesuffix(".weight")
                 marker = markers.get(path_of_layer) or markers.get(path_of_layer.partition("diffusion_model.")[2]) or {}
+                marker = {"full_precision_matrix_mult": is_expanded} | marker
                 if layer := _stored_layer(path, path_of_layer, slices[name].get_dtype(), marker, shapes):
                     layers[name], shapes[name] = layer, layer.shape
     except (SafetensorError, ValueError, TypeError, AttributeError) as error:
@@ -80,14 +83,17 @@ def _stored_layer(
     """Describe a layer, and take its scales out of ``shapes``."""
     scales = {role: f"{layer}.{end}" for role, ends in _ROLES.items() for end in ends if f"{layer}.{end}" in shapes}
     name = marker.get("format") or _FORMAT_OF_TYPE.get(dtype)
-    if name is None and not scales and dtype not in ("I8", "U8"):
+    shape = shapes[f"{layer}.weight"]
+    if not scales and dtype not in ("I8", "U8") and (name is None or len(shape) != 2):
         return None
+    if len(shape) < 2:
+        raise UnsupportedModelError(f"{path} has {layer} quantized, and it is no matrix, which is not supported.")
     if name not in (*QUANTIZATIONS, "float8_e5m2") and (name or dtype in ("I8", "U8")):
         raise UnsupportedModelError(
             f"{path} has {layer} in {name or 'integers that it does not explain'}, which is not supported.",
             "Use the model's 16-bit, FP8, INT8 or NVFP4 file.",
         )
-    quantization, shape = QUANTIZATIONS.get(str(name)), shapes[f"{layer}.weight"]
+    quantization = QUANTIZATIONS.get(str(name))
     counts = {role: math.prod(shapes.pop(each)) for role, each in scales.items()}
     if quantization == "nvfp4":
         shape, is_complete = (shape[0], 2 * shape[1]), {"scale", "scale_2"} <= counts.keys()
@@ -95,7 +101,7 @@ def _stored_layer(
         is_complete = counts["scale"] in (1, shape[0]) if "scale" in counts else quantization != "int8"
     if not is_complete:
         raise UnsupportedModelError(f"{path} lacks a scale of {layer}, or has it in blocks, which is not supported.")
-    options = marker.get("params", {}) | marker
+    options = marker | marker.get("params", {})
     is_expanded = "scale" not in scales or bool(options.get("full_precision_matrix_mult"))
     layer_format = LayerFormat(
         quantization,

@@ -10,11 +10,16 @@ from safetensors.torch import load_file, save_file
 
 import engine_builder as eb
 from engine_builder.core.errors import InputError
+from engine_builder.core.events import SILENT
+from engine_builder.core.files import no_memo
 from engine_builder.generation.load import load
 from engine_builder.generation.model import Placement
+from engine_builder.models.any_transformer import config_source
 from engine_builder.models.checkpoints.conversion import repository_for
 from engine_builder.pipelines.blocks.quantized_weight import QuantizedWeight
 from engine_builder.pipelines.blocks.single_files import load_weights
+from engine_builder.server.policy import admit
+from engine_builder.weights.layer_format import OWN_TYPE
 from engine_builder.weights.stored_layers import read_contents
 from tests.blocks.test_shipping import IMPORTING_NO_TORCH
 from tests.generation.test_any_model import write_lora
@@ -25,6 +30,7 @@ from tests.support.comfy_files import FORMATS, write_single_file
 from tests.support.command import run, run_process
 from tests.support.denoisers import DENOISERS, Size, predict, relative_error
 from tests.support.generating import ON_CPU, PROMPT, SMALL, opened, stock, stock_image
+from tests.support.models import edit_json
 from tests.support.other_pipelines import other_folder
 from tests.support.service import configuration, generation_queue
 from tests.support.stages import stages_here
@@ -65,16 +71,48 @@ def test_a_file_leads_to_its_repository(tmp_path, kind, changes, repository):
     assert repository_for(read_contents(path)) == repository
 
 
-def test_an_older_scaled_fp8_file_keeps_its_scales(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("kind", NAMES)
+def test_a_plain_fp8_file_has_its_norms_and_biases_in_fp8_too(tmp_path, kind, dtype):
+    tensors = load_file(write_single_file(tmp_path / "a.safetensors", kind, theirs := denoiser(kind)))
+    save_file({name: each.to(dtype) for name, each in tensors.items()}, path := tmp_path / "b.safetensors")
+    load_weights(ours := denoiser(kind, seed=1), "transformer", path)
+    for name, weight in theirs.state_dict().items():
+        assert torch.equal(ours.get_parameter(name) + 0, weight.to(dtype).float()), name
+
+
+@pytest.mark.parametrize("level", ["high", "LOW"])
+def test_two_denoisers_files_take_their_own_places(shared, hub, tmp_path, level):
+    folder = other_folder(shared, "wan")
+    files = {each: tmp_path / f"wan_{each}_noise.safetensors" for each in ("high", "LOW")}
+    places = {"transformer": files["high"], "transformer_2": files["LOW"]}
+    write_single_file(files[level], "wan", denoiser("wan"))
+    with pytest.warns(UserWarning, match="replaces only one"):
+        assert opened(files[level], config=str(folder), report=SILENT).index.files.items() < places.items()
+    for path in files.values():
+        write_single_file(path, "wan", denoiser("wan"))
+    assert opened(files[level], config=str(folder)).index.files == places
+
+    older = shutil.copytree(folder, tmp_path / "older")
+    edit_json(older / "model_index.json", transformer_2=[None, None])
+    hub.add(repository_for(read_contents(files[level])), older)
+    with pytest.raises(InputError, match="one of two denoisers"):
+        opened(files[level])
+
+
+@pytest.mark.parametrize(("marker_length", "arithmetic"), [(0, "fp8"), (2, OWN_TYPE)])
+def test_an_older_scaled_fp8_file_keeps_its_scales(tmp_path, marker_length, arithmetic):
     path = write_single_file(tmp_path / "a.safetensors", "wan", theirs := denoiser("wan"), "scaled fp8")
     tensors = {
         name.replace("weight_scale", "scale_weight"): each
         for name, each in load_file(path).items()
         if "comfy" not in name
     }
-    save_file(tensors | {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}, older := tmp_path / "b.safetensors")
+    marker = torch.zeros(marker_length, dtype=torch.float8_e4m3fn)
+    save_file(tensors | {"scaled_fp8": marker}, older := tmp_path / "b.safetensors")
     load_weights(ours := denoiser("wan", seed=1), "transformer", older)
     torch.testing.assert_close(ours.blocks[0].attn1.to_q.weight + 0, theirs.blocks[0].attn1.to_q.weight)
+    assert ours.blocks[0].attn1.to_q.weight.layer_format.arithmetic == arithmetic
 
 
 @pytest.mark.parametrize(
@@ -164,6 +202,15 @@ def test_a_comfyui_folder_is_scanned_built_and_served_with_no_weights_downloaded
     shutil.rmtree(models)
     bundled = generating.generate(tmp_path / "bundle", tmp_path / "empty", tmp_path, "--no-build", *SMALL, *ON_CPU)
     assert bundled.image.tobytes() == ours.image.tobytes()
+
+
+def test_a_servers_pin_holds_for_a_files_config(comfy_folder):
+    config = configuration(comfy_folder[0], allow_hub=("team/z@v2",))
+    request = {"model": "z", "config": "team/z"}
+    assert config_source(admit(request, config), no_memo) == eb.Spec("team/z", revision="v2")
+    for other in (request, {"model": "z"}):
+        with pytest.raises(InputError, match="only at"):
+            admit(other | {"revision": "v3"}, config)
 
 
 def test_only_the_missing_weights_are_downloaded(comfy_folder, hub):

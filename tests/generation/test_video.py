@@ -1,6 +1,7 @@
 """``generate`` writes what a video pipeline makes as an MP4, and every estimate counts the frames."""
 
 import json
+import shutil
 
 import diffusers
 import numpy as np
@@ -13,6 +14,7 @@ from engine_builder.generation.signature import _signature_of, signature_for_tas
 from tests.support.clips import read_mp4, stock_clip
 from tests.support.command import run
 from tests.support.generating import ON_CPU, PROMPT, SMALL, opened, request, stock
+from tests.support.models import edit_json
 from tests.support.other_pipelines import other_folder
 from tests.support.stages import stages_here
 from tests.support.stock import LEAST_PSNR, picture, psnr
@@ -106,6 +108,20 @@ def test_a_family_of_still_images_refuses_frames():
 def test_a_clip_takes_the_shape_of_its_image(shared):
     model = opened(other_folder(shared, "wan-i2v"))
     assert request(model, prompts=["a"], image=Image.new("RGB", (600, 1040))).size == (480, 832)
+
+
+def test_a_pipeline_that_states_no_size_chooses_its_own(shared, monkeypatch):
+    model = opened(other_folder(shared, "wan-i2v"))
+    for side in ("width", "height"):  # CogVideoX's are like this, and it refuses any size but its own.
+        monkeypatch.setitem(model.signature.defaults, side, None)
+    assert not model.passes("size", request(model, prompts=["a"], image=picture()))
+
+
+def test_a_clip_that_chooses_its_length_counts_at_its_longest(shared, tmp_path):
+    folder = shutil.copytree(other_folder(shared, "ltx-2"), tmp_path / "model")
+    edit_json(folder / "model_index.json", duration_head=["ltx2", "LTX2DurationHead"])
+    params = request(model := opened(folder), prompts=["a"])
+    assert params.frames == 20 * 24 + 1 and not model.passes("frames", params)
 
 
 @pytest.mark.parametrize(

@@ -97,3 +97,12 @@ def test_a_bad_request_is_refused_before_any_work(service, path, body, message):
 def test_the_routes_need_the_token(service):
     with pytest.raises(openai.AuthenticationError):
         service.openai("wrong").videos.list()
+
+
+def test_stopping_waits_for_a_clip_to_be_fetched(service, videos):
+    """This stops the service, so it comes last."""
+    video = service.post("/v1/videos", model="wan", prompt="a", size="64x64", num_frames=5, **SETTINGS)
+    service.process.terminate()
+    assert videos.poll(video["id"], poll_interval_ms=1000).status == "completed"
+    assert len(read_mp4(videos.download_content(video["id"]).read()).frames) == 5
+    assert service.process.wait(30) == 0

@@ -92,7 +92,7 @@ def convert(
 ) -> dict[str, Source]:
     """Return the source of each of a diffusers module's weights, given the file's tensors by their own names."""
     quantized = list(contents.layers)
-    given = {name: tensors[name] for name in contents.shapes}
+    given = {name: _for_arithmetic(tensors[name]) for name in contents.shapes if name not in contents.layers}
     for number, name in enumerate(quantized):
         rows, *others = contents.shapes[name]
         given[name] = (torch.arange(rows) + (number << _ROW_BITS)).view(rows, *[1] * len(others))
@@ -107,6 +107,11 @@ def convert(
         f"{path} does not fit the model's {component} ({type(module).__name__}): {min(faults, key=len)[0]}.",
         "Name the model that it belongs to with --config." if "transformer" in component else "Name another file.",
     )
+
+
+def _for_arithmetic(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain FP8 file has its norms and biases in FP8 too, and torch cannot compute in that."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
 def _conversions(module: Any, tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:

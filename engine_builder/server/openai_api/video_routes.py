@@ -68,6 +68,7 @@ def video_routes(config: Configuration, videos: Videos) -> APIRouter:
         """Return the MP4 of a clip that is completed."""
         if job.path is None:
             raise HTTPException(404, f"This video is {job.describe().status}, so it has no content.")
+        job.is_fetched = True
         return FileResponse(job.path, media_type="video/mp4", filename=f"{job.generation.id}.mp4")
 
     @router.delete("/{video_id}", response_model=DeletedVideo)

@@ -16,6 +16,7 @@ from engine_builder.server.errors import Failure, failure_of
 from engine_builder.server.generation_state import Generation
 from engine_builder.server.generations import MAX_ENDED_GENERATIONS, Generations
 from engine_builder.server.openai_api.bodies import Video, VideoProblem
+from engine_builder.server.operation import POLL_SECONDS
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,6 +29,7 @@ class VideoJob:
     failure: Failure | None = None
     path: Path | None = None
     size: int = 0
+    is_fetched: bool = False
 
     def describe(self) -> Video:
         generation, failure = self.generation, self.failure
@@ -110,6 +112,11 @@ class Videos:
             del self.jobs[job.generation.id]
         if job.path:
             discard(job.path)
+
+    async def wait_until_fetched(self, deadline: float) -> None:
+        """Clips are lost when the service stops, so their clients get until then to come for them."""
+        while time.monotonic() < deadline and not all(job.is_fetched or job.failure for job in self.jobs.values()):
+            await asyncio.sleep(POLL_SECONDS)
 
     def close(self) -> None:
         if self._folder:
