@@ -40,7 +40,7 @@ from engine_builder.pipelines.blocks.jobs import ensure_blocks
 from engine_builder.plans.fit import check_plan_runs_on, gpu_to_run_on
 from engine_builder.plans.target import choose_target, stock_float_type
 from engine_builder.runtime.memory_verdict import MemoryEstimate
-from engine_builder.weights.files import read_index
+from engine_builder.weights.files import read_index, read_outlines
 
 _OFF = {"negative_prompt": "", "true_cfg_scale": 1.0, "clip_skip": 0}
 """At these values an option asks for nothing, so a pipeline that lacks it loses nothing."""
@@ -218,12 +218,16 @@ class StockModel(OpenedModel):
 
 def _say_what_completes(spec: Spec, source: str, index: PipelineIndex, report: Reporter) -> None:
     """Tensors do not tell a distilled model from its base, nor one of two denoisers from the other."""
-    if not spec.config and len(index.transformers) == 1 and NOISE_LEVEL.search(Path(str(spec.model)).name):
-        raise InputError(
-            f"By its name, {spec.model} is one of two denoisers, and diffusers takes it for {source}, which has one.",
-            "Name its own repository with --config.",
-        )
     if not spec.config:
+        path = absolute(str(spec.model))
+        signs = [f"has the marker {name}" for name in read_outlines(path) or () if name.endswith("__")]
+        if len(index.transformers) == 1 and NOISE_LEVEL.search(path.name):
+            signs.append("is named as one of two denoisers")
+        if signs:
+            raise InputError(
+                f"diffusers takes {spec.model} for {source}, but it {signs[0]}.",
+                "Name its own repository with --config.",
+            )
         report("note", message=f"The file is taken to be {source}. If it is a relative of that, give --config.")
     if others := sorted(index.transformers.keys() - index.files.keys()):
         report.warn(f"The file replaces only one of the denoisers. {others[0]} comes from {source}.")

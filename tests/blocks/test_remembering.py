@@ -166,6 +166,19 @@ def test_prepare_gets_every_plan_and_the_report_says_what_served(accelerate, sha
     assert work == [] and all(served) and served[0] != served[1]
 
 
+@pytest.mark.slow
+def test_prepare_covers_a_batchs_decoding_and_raises_for_a_size_that_fails(accelerate, shared):
+    pipe = stock(other_folder(shared, "z-image"))
+    handle = accelerate(pipe, on_event=(work := Work()))
+    handle.prepare("32x32", batch=3)
+    assert sum(row.block == "Decoder" for row in handle.report().blocks) == 2
+    work.clear()
+    pipe("a barn", height=32, width=32, num_inference_steps=1, num_images_per_prompt=3)
+    assert work == []
+    with pytest.raises(ValueError, match="divisible by 16"):
+        handle.prepare(["32x32", "40x40"])
+
+
 @pytest.mark.parametrize("arguments", [{"sizes": "wide"}, {"sizes": 512, "batch": 0}])
 def test_prepare_refuses_a_bad_request(accelerate, shared, arguments):
     with pytest.raises(eb.InputError):

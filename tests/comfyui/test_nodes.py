@@ -317,6 +317,8 @@ def test_any_other_vae_is_captured(host, name, frames):
     assert ours.error is None and len(ours.value) == frames and psnr(ours, theirs) >= LEAST_PSNR
     expected = [f"The VAE's {half} ran {ON_A_PLAN} in fp32, with split attention." for half in ("encoder", "decoder")]
     assert ours.status.splitlines() == expected
+    again = clip(Node("TrtBuildVae", vae=vae, if_unsupported="stop"))
+    assert "checking" in ours.calls and set(again.calls) == {"block"}, "only the first run also decodes in torch"
 
 
 def test_a_later_patch_to_the_vae_is_seen(host):

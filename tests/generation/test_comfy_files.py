@@ -204,6 +204,21 @@ def test_a_comfyui_folder_is_scanned_built_and_served_with_no_weights_downloaded
     assert bundled.image.tobytes() == ours.image.tobytes()
 
 
+def test_a_variant_or_a_choice_of_encoders_is_not_guessed_at(comfy_folder, hub):
+    models, _ = comfy_folder
+    tensors = load_file(models / "diffusion_models/z.safetensors") | {"__x0__": torch.zeros(0)}
+    save_file(tensors, variant := models / "diffusion_models/variant.safetensors")
+    with pytest.raises(InputError, match="has the marker __x0__"):
+        opened(variant)
+    encoder = load_file(models / "text_encoders/qwen_3.safetensors")
+    renamed = {name.replace("_proj", ""): weight for name, weight in encoder.items()}
+    request = ("z", "--models-dir", models, "--dry-run")
+    for name, weights in {"renamed": renamed, "second": encoder}.items():
+        save_file(weights, models / f"text_encoders/{name}.safetensors")
+    message = run(*request, status=2).stderr
+    assert "Several files fit as the text_encoder" in message and "renamed" not in message
+
+
 def test_a_servers_pin_holds_for_a_files_config(comfy_folder):
     config = configuration(comfy_folder[0], allow_hub=("team/z@v2",))
     request = {"model": "z", "config": "team/z"}

@@ -68,9 +68,11 @@ def start_sampling(patcher: Any, node_settings: NodeSettings) -> "BlockRun":
         raise CannotRunError("it has copies on other GPUs")
     if patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
         raise CannotRunError("a compile node has taken it over. Use only one of the two nodes")
-    return BlockRun(
-        patcher, find_blocks(patcher.model.diffusion_model), patcher.model.get_dtype_inference(), node_settings
-    )
+    blocks = find_blocks(patcher.model.diffusion_model)
+    run = BlockRun(patcher, blocks, patcher.model.get_dtype_inference(), node_settings)
+    # ComfyUI may load the weights in another way than in the last run. A VAE is spared this: it is one call.
+    run.shared.plans.loader.check_again()
+    return run
 
 
 class BlockRun:
@@ -92,7 +94,7 @@ class BlockRun:
         self.node_settings = node_settings
         self.shared = _plans_of(patcher)
         plans = self.shared.plans
-        plans.loader.check_again()  # ComfyUI may load the weights in another way than in the last run.
+        plans.loader.forget_passing_failures()
         device = patcher.load_device
         usable = usable_quantizations(plans.target, device)
         self._allows_int8 = node_settings.precision == "int8" and "int8" in usable

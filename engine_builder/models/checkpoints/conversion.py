@@ -83,7 +83,9 @@ def check_fits(module: Any, component: str, contents: FileContents, path: Path) 
         if name.endswith("embed_tokens.weight") and hasattr(module, "shared") and weight is not module.shared.weight:
             sizes[weight.numel()] -= 1
     stored = Counter(map(math.prod, contents.shapes.values()))
-    if sizes - stored or (stored - sizes).total() > 3:
+    # It changes their prefixes, and seldom their layers' own names.
+    own, given = ({tuple(name.split(".")[-2:]) for name in names} for names in (module.state_dict(), contents.shapes))
+    if sizes - stored or (stored - sizes).total() > 3 or len(own - given) > 3:
         raise InputError(f"{path} does not have the weights of the model's {component} ({type(module).__name__}).")
 
 

@@ -129,7 +129,12 @@ def _files_for_stock_pipeline(spec: Spec, folder: UiFolder, memo: Memo, report: 
         is_vae = component == "vae"
         if is_vae or component.startswith("text_encoder"):
             option = "--vae" if is_vae else "--text-encoder"
-            if path := _only_file(fitting_files(index, component, folder, memo), component, option, folder, report):
+            files = fitting_files(index, component, folder, memo)
+            if len(files) > 1:  # With none of them, yet another would be downloaded.
+                raise InputError(
+                    f"Several files fit as the {component}: {folder.describe(files)}.", f"Name one with {option}."
+                )
+            if path := _only_file(files, component, option, folder, report):
                 found |= {"vae": path} if is_vae else {"encoders": [*found.get("encoders", spec.encoders), path]}
     return found
 

@@ -163,7 +163,7 @@ class Acceleration:
             report("started", stage="prepare")
             with torch.no_grad(), preparing(self._plans):
                 errors = try_each(calls, run)
-            if len(errors) == len(calls):
+            if errors:
                 raise errors[0]
             report("finished", stage="prepare")
         return self.report()

@@ -107,6 +107,8 @@ def _rehearse_pipeline(
 
     errors = try_each(usual_calls(pipeline, sizes, spec.batch, spec.frames), run)
     if rehearsal.jobs:
+        for failure in errors:
+            rehearsal.warn(f"One of the sizes may have no plans, because the pipeline fails at it: {failure}")
         return rehearsal, memory
     if errors:
         raise InputError(

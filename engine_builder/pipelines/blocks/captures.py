@@ -65,9 +65,9 @@ class Captures:
             reading = Reading(call.state, failure.reads, is_rough=True)
             if reading.values == failure.values_read or len(failures) >= MAX_CAPTURES:
                 raise NoCaptureError(failure.reason, reading.watch)
-        self._check_limit(call)
         if found := self._find_stored(call):
             return found
+        self._check_limit(call)
         if self._stored.pull(self.name, call) and (found := self._find_stored(call)):
             return found
         reads = new_reads(call)

@@ -190,10 +190,12 @@ class PlanLoader:
         return self._runners[key]
 
     def check_again(self) -> None:
-        """Have each plan compared with a block again at its next call, and forget the failures that may have passed."""
+        """Have each plan compared with a block again at its next call."""
         for plans in self._plans.values():
             for plan in plans:
                 plan.checked.clear()
+
+    def forget_passing_failures(self) -> None:
         for failures in self._failures.values():
             failures[:] = [failure for failure in failures if failure.retry_at == math.inf]
 

@@ -94,16 +94,18 @@ class Rehearsal:
         with torch.no_grad(), self._mode:
             call()
 
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            self._report.warn(warning)
+
     def _call_block(self, block: HostBlock, *args: Any, **kwargs: Any) -> Any:
         self._mode.is_on = False
         try:
             call = block.flatten(args, kwargs)
             capture, axes = self._add_call(block, call)
         except CaptureError as error:
-            warning = f"{type(block.module).__name__} would run in torch, because {error}."
-            if warning not in self.warnings:
-                self.warnings.append(warning)
-                self._report.warn(warning)
+            self.warn(f"{type(block.module).__name__} would run in torch, because {error}.")
             capture = None
         finally:
             self._mode.is_on = True

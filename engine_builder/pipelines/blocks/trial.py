@@ -36,7 +36,8 @@ def run_on_trial(block: HostBlock, route: Route, call: Flattened) -> list[torch.
     # A layer whose calls have shown nothing so far is compared less and less often.
     if not is_checked and (route.kind_of_call not in plan.checked or route.calls.bit_count() <= 1):
         return _run_and_compare(block, route, call)
-    if route.timing.is_due and route.calls:  # A host may prefetch its weights only from its second pass on.
+    # A host may prefetch its weights only from its second pass on. A VAE may have only one pass in a run.
+    if route.timing.is_due and (route.calls or route.capture.is_convolutional):
         return _run_and_time(block, route, call)
     return route.run(call.leaves)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from engine_builder.core.errors import Error
+from engine_builder.core.errors import Error, is_out_of_memory
 from engine_builder.models.checkpoints.pipeline_call import FRAME_ARGUMENTS, call_defaults
 from engine_builder.models.options.sizes import Size
 
@@ -37,10 +37,11 @@ def usual_calls(pipeline: Any, sizes: Sequence[Size], batch: int, frames: int | 
         images: list[dict[str, Any]] = [{}]
         if "image" in names:
             picture = Image.new("RGB", size or (1024, 1024), "gray")
-            images.append({"image": picture, "mask_image": picture})
+            images.append({"image": picture, "mask_image": picture, "strength": 1.0})
         for image, prompt in itertools.product(images, prompts):
             arguments = {"num_inference_steps": _STEPS, "generator": torch.Generator(), "output_type": "latent"}
-            if prompt is prompts[0]:  # Once is enough for the VAE.
+            is_a_full_batch = isinstance(prompt["prompt"], list) and len(prompt["prompt"]) == batch
+            if prompt is prompts[0] or is_a_full_batch:  # Only the batch matters to the VAE.
                 arguments["output_type"] = "pt"
             arguments |= (size._asdict() if size else {}) | image | prompt
             arguments |= dict.fromkeys(FRAME_ARGUMENTS, frames) if frames else {}
@@ -49,13 +50,20 @@ def usual_calls(pipeline: Any, sizes: Sequence[Size], batch: int, frames: int | 
 
 
 def try_each(calls: Iterable[dict[str, Any]], run: Callable[[dict[str, Any]], object]) -> list[Exception]:
-    """Return the errors. A pipeline may need an image, or take only one prompt, and each says so in its own way."""
-    errors = []
+    """Return an error for each size at which no call has worked.
+
+    A pipeline may need an image, or take only one prompt, and each says so in its own way.
+    """
+    errors: dict[Any, Exception | None] = {}
     for arguments in calls:
+        size = arguments.get("width"), arguments.get("height")
         try:
             run(arguments)
+            errors[size] = None
         except (Error, Warning):
             raise
         except Exception as error:
-            errors.append(error)
-    return errors
+            if is_out_of_memory(error):
+                raise
+            errors.setdefault(size, error)
+    return list(filter(None, errors.values()))
