@@ -38,6 +38,7 @@ def run_process(*args, status=0, **settings):
 def keeping_our_settings():
     """Stop a command from changing the signal handlers of the test's process, and give it a user's warning filters."""
     with warnings.catch_warnings(action="default"), mock.patch("signal.signal"):
+        warnings.simplefilter("ignore", ResourceWarning)  # Python does, and they come from earlier tests' garbage.
         yield
 
 

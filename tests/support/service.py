@@ -104,6 +104,8 @@ class Service:
         self.process.terminate()
         self.process.wait(60)
         self._reader.join()
+        self.process.stdout.close()
+        self.process.stderr.close()
         self.http.close()
         strays = [line for line in self.lines if "Traceback" in line or not line.startswith("{")]
         assert not strays, strays
