@@ -104,7 +104,7 @@ def _print_stage_times(stage_seconds: dict[str, list[float]]) -> None:
 
 
 def _output_stem(out: Path) -> Path:
-    """Check ``--out``, and return the path that images are named after: ``NAME.png``, or ``FOLDER/image``."""
+    """Check ``--out``, and return what files are named after: ``NAME.png``, ``NAME.mp4`` or ``FOLDER/image``."""
     suffix = out.suffix.lower()
     if suffix in (".jpg", ".jpeg", ".webp", ".gif", ".webm", ".mov", ".mkv"):
         raise InputError(f"--out {out}: images are written as PNG, and clips as MP4. Name a folder or such a file.")

@@ -148,9 +148,7 @@ class StockModel(OpenedModel):
         if params.more_images and (not signature.edits or params.mask is not None or self.makes_video):
             raise InputError(f"{signature.name} starts from one image, and was given {len(params.images)}.")
         if params.upscale > 1 and (
-            self.edits
-            or self.makes_video
-            or not signature_for_task(signature, "img2img", "--upscale").takes("strength")
+            self.edits or not signature_for_task(signature, "img2img", "--upscale").takes("strength")
         ):
             raise InputError(f"--upscale does not apply to {signature.name}, which has no pass that repaints.")
         self.make_sampler(params)

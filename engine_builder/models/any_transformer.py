@@ -72,9 +72,8 @@ def _with_transformer(index: PipelineIndex, path: Path, memo: Memo) -> PipelineI
     prefixes = {name.partition(".")[0] for name in read_outlines(path) or ()}
     inside = [name for name in index.components if name in prefixes and not misfit(index, name, path, memo)]
     places = sorted(index.transformers)
-    denoisers = _by_noise_level(places, path) or {_component_for(index, places, path, memo): path}
-    for name, file in denoisers.items():
-        _component_for(index, [name], file, memo)
+    candidates = [([place], file) for place, file in _by_noise_level(places, path).items()] or [(places, path)]
+    denoisers = {_component_for(index, names, file, memo): file for names, file in candidates}
     return index._replace(files={**index.files, **dict.fromkeys(inside, path), **denoisers})
 
 

@@ -293,7 +293,8 @@ class GenerationQueue:
                 result["images"].append(
                     {"png": base64.b64encode(data).decode(), "prompt": picture.prompt, "seed": picture.seed}
                 )
-                result["images"].sort(key=lambda image: image["seed"])
+        for result in results:
+            result["images"].sort(key=lambda image: image["seed"])
         return results, timeline
 
     def _draw_with_enough_memory(self, batch: Sequence[GenerationRequest]) -> "tuple[list[dict[str, Any]], Timeline]":

@@ -101,9 +101,8 @@ class Acceleration:
     ) -> None:
         report = relay.report
         blocks = {name: find_blocks(denoiser) for name, denoiser in denoisers.items()}
-        self._to_quantize = [block for found in blocks.values() for block in found]
         vae_blocks = {name: find_vae_blocks(vae) for name, vae in vaes.items()}
-        _check_blocks(spec, denoisers, self._to_quantize if denoisers else [*itertools.chain(*vae_blocks.values())])
+        _check_blocks(spec, denoisers, [block for found in (blocks or vae_blocks).values() for block in found])
         # Pipelines often share a VAE, which then stays with the first of them.
         blocks |= {name: [block for block in found if not _is_on_plans(block)] for name, found in vae_blocks.items()}
         all_blocks = list(dict.fromkeys(block for found in blocks.values() for block in found))
@@ -130,7 +129,7 @@ class Acceleration:
         kind.layer_count += 1
         if not install_innermost(block, layer):
             kind.tell(kind.outcome_of(layer, Choice(reason="its forward method has been replaced")))
-        elif self._quantization and block in self._to_quantize:
+        elif self._quantization and kind.denoiser not in self._vae_names:
             quantize_block(block, self._quantization)
 
     def prepare(
@@ -181,7 +180,6 @@ class Acceleration:
             if self._quantization:
                 dequantize_block(block)
         self._layers.clear()
-        self._to_quantize.clear()
         self._plans.loader.close()
 
     def __enter__(self) -> Self:
